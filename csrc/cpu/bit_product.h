@@ -41,8 +41,8 @@ inline void pick_by_item(const uint16_t* bits, int packs, int hidden, int padded
         IOFM_UNROLL for (int v = 0; v < kVectors; ++v) {
           Words nibbles{};
           IOFM_UNROLL for (int i = 0; i < 4; ++i) {
-            const auto bit = Vec<float>(splat<Words>(1u << i));
-            nibbles |= Words(select_lanes<float>(words[group + i], v * kLanes<float>, bit));
+            nibbles = add_where<float>(words[group + i], v * kLanes<float>, nibbles,
+                                       splat<Words>(1u << i));
           }
           picked[v] = picked[v] << 4 | nibbles;
         }

@@ -1,23 +1,11 @@
-// z and s of a list of items.
-//
-// X is formed along k and then transposed, so that in the attention network the lanes are items.
-// W is then read as it lies, one element at a time: it needs no packing, neither k nor t is padded,
-// and a comparison yields a pack's ReLU bits.
+// z and s of a list of items. X is formed along k, and then transposed for the attention network.
 #pragma once
 
+#include "cpu/attention.h"
 #include "cpu/keep.h"
 
 namespace iofm::cpu {
 namespace {
-
-template <typename T>
-struct ForwardTiling {
-  static constexpr int kPackVectors = kPack / kLanes<T>;
-  static constexpr int kPacks = kPackVectors == 1 ? kMaxPacksAtOnce : 1;
-  static constexpr int kItems = kPacks * kPack;
-  // Three quarters of the registers hold sums.
-  static constexpr int kUnits = smaller(8, kRegisters * 3 / 4 / (kPacks * kPackVectors));
-};
 
 // For one vector's worth of items from `start` on: X into `columns`, and s. kWidth is the
 // network's width, or 0 for any.
@@ -64,42 +52,6 @@ inline void form_products(const Network<T>& network, const Items<T>& items, cons
   }
 }
 
-// Adds h . relu(W X + b) over kUnits hidden units from `unit` on to the logits of kPacks packs.
-template <typename T, int kPacks, int kUnits>
-inline void apply_units(const Network<T>& network, const T* columns, int unit, Vec<T>* logits,
-                        uint16_t* bits) {
-  constexpr int kPackVectors = ForwardTiling<T>::kPackVectors, kVectors = kPacks * kPackVectors;
-  const int64_t width = network.width, embed = network.embed;
-  const T* weight = network.weight + unit * width;
-  Vec<T> sums[kUnits][kVectors] = {};
-  int64_t column = 0;
-  do {
-    Vec<T> inputs[kVectors];
-    IOFM_UNROLL for (int v = 0; v < kVectors; ++v) inputs[v] = load(columns + v * kLanes<T>);
-    IOFM_UNROLL for (int u = 0; u < kUnits; ++u) {
-      const T factor = weight[u * width + column];
-      IOFM_UNROLL for (int v = 0; v < kVectors; ++v) sums[u][v] += factor * inputs[v];
-    }
-    columns += ForwardTiling<T>::kItems;
-  } while (++column < embed);
-
-  const int padded_hidden = network.padded_hidden;
-  const T *bias = network.bias + unit, *projection = network.projection + unit;
-  IOFM_UNROLL for (int pack = 0; pack < kPacks; ++pack) {
-    Vec<T> parts[kPackVectors] = {};
-    IOFM_UNROLL for (int u = 0; u < kUnits; ++u) {
-      unsigned on = 0;
-      IOFM_UNROLL for (int v = 0; v < kPackVectors; ++v) {
-        const Vec<T> input = sums[u][pack * kPackVectors + v] + bias[u];
-        on |= positive_bits<T>(input) << v * kLanes<T>;
-        parts[v] += projection[u] * (input < 0 ? Vec<T>{} : input);  // keeps a NaN
-      }
-      if (bits) bits[pack * padded_hidden + unit + u] = on;
-    }
-    IOFM_UNROLL for (int v = 0; v < kPackVectors; ++v) logits[pack * kPackVectors + v] += parts[v];
-  }
-}
-
 template <typename T, bool kLogits, bool kScores, bool kDropout>
 void form_block(const Network<T> network, const Items<T> items, const Workspace<T>& workspace,
                 int start, int count, T* pair_scores) {
@@ -120,8 +72,6 @@ void form_block(const Network<T> network, const Items<T> items, const Workspace<
 template <typename T>
 void score_items(const Network<T>& network, const Items<T>& items, const Workspace<T>& workspace,
                  T* logits, uint16_t* bits, T* pair_scores) {
-  using Tiling = ForwardTiling<T>;
-  const int packs = ceil_div(items.count, kPack);
   if (!logits) {
     const auto form =
         items.sample_keys ? form_block<T, false, true, true> : form_block<T, false, true, false>;
@@ -130,22 +80,11 @@ void score_items(const Network<T>& network, const Items<T>& items, const Workspa
   const auto form = !pair_scores        ? form_block<T, true, false, false>
                     : items.sample_keys ? form_block<T, true, true, true>
                                         : form_block<T, true, true, false>;
-  if (bits && network.hidden < network.padded_hidden) {
-    std::memset(bits, 0, sizeof(uint16_t) * packs * network.padded_hidden);
-  }
-  for_each_chunk<Tiling::kPacks>(packs, [&](auto pack_count, int pack) {
-    constexpr int kPacks = decltype(pack_count)::value, kVectors = kPacks * Tiling::kPackVectors;
-    form(network, items, workspace, pack * kPack, kPacks * kPack, pair_scores);
-    uint16_t* pack_bits = bits ? bits + int64_t(pack) * network.padded_hidden : nullptr;
-    Vec<T> sums[kVectors] = {};
-    for_each_chunk<Tiling::kUnits>(network.hidden, [&](auto unit_count, int unit) {
-      apply_units<T, kPacks, decltype(unit_count)::value>(network, workspace.by_column, unit, sums,
-                                                          pack_bits);
-    });
-    for (int v = 0; v < kVectors; ++v) {
-      store(logits + pack * kPack + v * kLanes<T>, sums[v] * network.inverse_temperature);
-    }
-  });
+  const auto form_range = [&](int start, int count) {
+    form(network, items, workspace, start, count, pair_scores);
+  };
+  apply_network(network, ceil_div(items.count, kPack), form_range, workspace.by_column, logits,
+                bits);
 }
 
 }  // namespace

@@ -76,16 +76,18 @@ const T* padded(const void* matrix, int rows, int embed, int width, Arena& arena
 }
 
 template <typename T>
-Call<T> prepare(const Problem& problem, Plan plan, const std::string& instruction_set,
+Call<T> prepare(const Problem& problem, Plan plan, const Loops<T>& loops, int threads,
                 Arena& arena) {
-  const Loops<T> loops = find_loops<T>(instruction_set);
   const int embed = problem.embed, width = round_up(embed, loops.lanes);
+  const int units = group_units(problem, threads);
   const Network<T> network{embed,
                            width,
                            width % 64 ? width : width + int(64 / sizeof(T)),
                            problem.hidden,
                            round_up(problem.hidden, kPack),
-                           block_items(problem),
+                           units ? kBucketBlockItems : block_items(problem),
+                           units ? ceil_div(problem.hidden, units) : 0,
+                           units,
                            padded<T>(problem.input_aware, problem.pairs, embed, width, arena),
                            padded<T>(problem.output_aware, problem.pairs, embed, width, arena),
                            padded<T>(problem.weight, problem.hidden, embed, width, arena),
@@ -105,8 +107,9 @@ void run_forward(const Problem& problem, const Outputs& outputs, const std::stri
                  int threads) {
   Arena arena;
   const int useful = useful_threads(problem, threads);
-  const Plan plan = choose_plan<T>(problem, useful, arena);
-  const Call<T> call = prepare<T>(problem, plan, instruction_set, arena);
+  const Loops<T> loops = find_loops<T>(instruction_set);
+  const Plan plan = choose_plan<T>(problem, useful, loops.list_slots, arena);
+  const Call<T> call = prepare<T>(problem, plan, loops, useful, arena);
   if (outputs.state) *State<T>(outputs.state, problem).plan = plan;
   const int parts = int(std::min<int64_t>(useful, call.tiles()));
   std::vector<ForwardWorker<T>> workers;
@@ -159,8 +162,10 @@ int64_t run_backward(const Problem& problem, void* memory, const void* grad_scor
                      const std::string& instruction_set, int threads) {
   Arena arena;
   const State<T> state(memory, problem);
-  const Call<T> call = prepare<T>(problem, *state.plan, instruction_set, arena);
-  const int parts = int(std::min<int64_t>(useful_threads(problem, threads), call.tiles()));
+  const int useful = useful_threads(problem, threads);
+  const Call<T> call =
+      prepare<T>(problem, *state.plan, find_loops<T>(instruction_set), useful, arena);
+  const int parts = int(std::min<int64_t>(useful, call.tiles()));
   std::vector<BackwardWorker<T>> workers;
   workers.reserve(parts);
   for (int part = 0; part < parts; ++part) {

@@ -1,4 +1,4 @@
-// Dropout on a vector of one item's elements.
+// Dropout on a vector: of one item's elements, or of one element in a panel's samples.
 #pragma once
 
 #include "cpu/simd.h"
@@ -36,6 +36,18 @@ class Keeper {
   bool shared_;
   Words couples_, halves_, thresholds_;
 };
+
+// Zeroes the samples that drop element 2 * couple + odd of the pair.
+template <typename T>
+IOFM_ALWAYS_INLINE inline Vec<T> keep_samples(const Network<T>& network,
+                                              const uint32_t* sample_keys, int pair, int couple,
+                                              bool odd, Vec<T> vector) {
+  // Keys and couple are only added up, so either may be the vector.
+  const auto word = dropout_word(dropout_pair_key(couple, network.shared_dropout ? 0 : pair),
+                                 load_as<Vec<T, uint32_t>>(sample_keys));
+  const auto kept = (odd ? word : word << 16) >= network.drop_threshold << 16;
+  return __builtin_convertvector(kept, Vec<T, Int<T>>) ? vector : Vec<T>{};
+}
 
 }  // namespace
 }  // namespace iofm::cpu

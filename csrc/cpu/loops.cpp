@@ -2,6 +2,8 @@
 
 #include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/listing.h"
+#include "cpu/panel.h"
 #include "cpu/softmax.h"
 
 namespace iofm::cpu {
@@ -26,8 +28,17 @@ namespace IOFM_ISA {
 
 template <typename T>
 Loops<T> loops() {
-  return {kLanes<T>, score_items<T>,  differentiate_items<T>, attend<T>, differentiate_attention<T>,
-          add<T>,    scale_and_dot<T>};
+  return {kLanes<T>,
+          list_slots,
+          score_items<T>,
+          score_panel<T>,
+          differentiate_items<T>,
+          start_buckets<T>,
+          empty_buckets<T>,
+          attend<T>,
+          differentiate_attention<T>,
+          add<T>,
+          scale_and_dot<T>};
 }
 
 template Loops<float> loops();

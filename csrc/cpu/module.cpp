@@ -6,6 +6,7 @@
 #include "cpu/interaction.h"
 #include "cpu/optim.h"
 #include "cpu/pages.h"
+#include "cpu/state.h"
 
 namespace py = pybind11;
 using namespace iofm;
@@ -32,6 +33,10 @@ static int64_t backward(const py::tuple& packed_problem, uintptr_t state, uintpt
 PYBIND11_MODULE(_iofm_cpu, module) {
   module.attr("__version__") = IOFM_VERSION;
   module.def("instruction_sets", cpu::instruction_sets);
+  module.def("state_size", [](int hidden, int number_bytes) {
+    const cpu::StateSize size = cpu::state_size(hidden, number_bytes);
+    return std::tuple(size.fixed, size.per_pack, size.per_kept_pack, size.most_kept_packs);
+  });
   module.def("forward", forward);
   module.def("backward", backward);
   module.def("prefer_huge_pages", [](uintptr_t memory, int64_t bytes) {

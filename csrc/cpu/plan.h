@@ -3,49 +3,25 @@
 
 #include <algorithm>
 
+#include "cpu/state.h"
 #include "cpu/tile.h"
 
 namespace iofm::cpu {
 
-// Forward chooses it, and leaves it at the head of the state for backward.
-struct Plan {
-  int32_t tile_samples;
-  bool merge_rows;  // backward sums the gradients of a tile's repeated table rows
-  bool score_repeats_once;
-};
-
-// Tiles are whole packs of samples, unless each of at most this many threads has a single tile.
-constexpr int kMaxThreads = 256;
-
-// Past this many slots backward computes s again, which is cheap and saves a third of the state.
-constexpr int64_t kMostKeptPairScores = 1 << 20;
-
-// What forward keeps; iofm_ext/ops/cpu.py has its size. Tile follows tile in each array.
-template <typename T>
-struct State {
-  Plan* plan;
-  T* attention;    // [B l]; a tile is [pairs, samples]
-  T* pair_scores;  // likewise, up to kMostKeptPairScores
-  uint16_t* bits;  // a tile is [packs of items, padded_hidden], with room for one item per slot
-
-  State(void* memory, const Problem& problem)
-      : plan(static_cast<Plan*>(memory)),
-        attention(reinterpret_cast<T*>(static_cast<char*>(memory) + 64)),
-        pair_scores(attention + problem.batch * problem.pairs),
-        bits(reinterpret_cast<uint16_t*>(
-            pair_scores + std::min(problem.batch * problem.pairs, kMostKeptPairScores))) {}
-
-  // Null if the tile with these slots does not keep its s.
-  T* kept_pair_scores(int64_t first_slot, int slots) const {
-    return first_slot + slots <= kMostKeptPairScores ? pair_scores + first_slot : nullptr;
-  }
-};
-
-// Rough cycles, forward and backward. They only steer choices that do not change the result.
-constexpr int64_t kRepeatSearchCycles = 19;  // per slot
+// Rough cycles of forward plus backward, with 16 lanes. They steer only choices that change no more
+// than the rounding.
+constexpr int64_t kRepeatSearchCycles = 24;  // per slot
 constexpr int64_t kCyclesWorthAThread = 40000;
-inline int64_t item_cycles(const Problem& problem) {
-  return 8 + problem.embed * (problem.hidden + 20) / 20;
+
+inline double item_cycles(const Problem& problem) {
+  const int vectors = ceil_div(problem.embed, 16);
+  return 12 + vectors * (14 + 0.5 * problem.hidden) + problem.embed * problem.hidden / 30.0;
+}
+
+// A panel turns each row once, and items turn each product.
+inline double panel_slot_cycles(const Problem& problem) {
+  return item_cycles(problem) - 3 -
+         6 * ceil_div(problem.embed, 16) * (1 - 2.0 / (problem.fields - 1));
 }
 
 inline int useful_threads(const Problem& problem, int threads) {
@@ -69,6 +45,24 @@ inline int block_items(const Problem& problem) {
   return round_up(std::clamp(items, 64, 512), kChunkRows);
 }
 
+// The hidden units in each group of backward's buckets, or 0 where the tables of bit_product.h cost
+// less. Larger groups take fewer visits for each item, and longer to set up and to empty.
+inline int group_units(const Problem& problem, int threads) {
+  constexpr int kMostHidden = 64, kMostNumbers = 1 << 18;  // more would miss the second-level cache
+  const double items = double(problem.batch) * problem.pairs / threads;
+  int best = 0;
+  double least = items * (8 + 0.5 * problem.hidden) + 8 * problem.hidden;
+  for (int units = 1; units <= kMostGroupUnits && problem.hidden <= kMostHidden; ++units) {
+    const int groups = ceil_div(problem.hidden, units);
+    const double cycles = groups * (4.5 * items + (6 << units));
+    if (cycles < least && 2 * problem.embed * (groups << units) <= kMostNumbers) {
+      best = units;
+      least = cycles;
+    }
+  }
+  return best;
+}
+
 // The largest tile up to `most` samples that gives each thread the same number of tiles.
 inline int balanced_tile(const Problem& problem, int threads, int most) {
   const int64_t share = ceil_div(problem.batch, threads), tiles = ceil_div(share, most);
@@ -79,58 +73,91 @@ inline int balanced_tile(const Problem& problem, int threads, int most) {
 // The share of a pair's slots that must be repeats for the search to pay.
 inline double least_repeats(const Problem& problem) {
   // With dropout each copy of a repeat still needs its own s.
-  const int64_t saved = item_cycles(problem) - (problem.seed ? 8 + problem.embed : 0);
-  return double(kRepeatSearchCycles) / std::max<int64_t>(saved, 1);
+  const double saved = item_cycles(problem) - (problem.seed ? 8 + problem.embed : 0);
+  return kRepeatSearchCycles / std::max(saved, 1.0);
+}
+
+// The share of live slots, in some samples from all over the batch.
+template <typename T>
+double live_share(const Problem& problem) {
+  if (!problem.index && !problem.mask) return 1;
+  int64_t live = 0, slots = 0;
+  for (int64_t sample = 0; sample < problem.batch; sample += ceil_div(problem.batch, 32)) {
+    int present = 0;
+    for (int field = 0; field < problem.fields; ++field) {
+      present += is_present<T>(problem, sample * problem.fields + field);
+    }
+    live += present * (present - 1) / 2;
+    slots += problem.pairs;
+  }
+  return double(live) / slots;
 }
 
 // The share of repeats among the table rows of the batch's first few samples.
 template <typename T>
 double row_repeats(const Problem& problem, int samples, Arena& arena) {
   samples = int(std::min<int64_t>(samples, problem.batch));
-  Tile<T> tile(problem, problem.embed, samples, true, arena);
+  Tile<T> tile(problem, problem.embed, samples, true, nullptr, arena);
   tile.load(0, samples);
   int repeats = 0;
   for (int field = 0; field < problem.fields; ++field) repeats += tile.repeats(field);
   return double(repeats) / std::max(repeats + tile.row_count(), 1);
 }
 
-// Whether the first tile repeats itself enough to pay for the search, judged on some of its pairs.
+// Distinct items for each live slot of the first tile, judged on some of its pairs.
 template <typename T>
-bool repeats_pay(const Problem& problem, int tile_samples, Arena& arena) {
+double distinct_share(const Problem& problem, int tile_samples, ListSlots list_slots,
+                      Arena& arena) {
   const int samples = int(std::min<int64_t>(tile_samples, problem.batch));
-  const double least = least_repeats(problem);
-  if (least < 0.03) return samples > 1;
-  Tile<T> tile(problem, problem.embed, samples, true, arena);
-  Listing listing{arena.take<Item>(samples + 1), arena.take<int32_t>(samples)};
+  Tile<T> tile(problem, problem.embed, samples, true, list_slots, arena);
+  Listing listing{arena.take<Item>(samples + kPack), arena.take<int32_t>(samples)};
   tile.load(0, samples);
-  int64_t live = 0, distinct = 0;
+  int64_t live = 1, distinct = 1;
   for (int pair = 0; pair < problem.pairs; pair += std::clamp(problem.pairs / 6, 1, 29)) {
-    tile.list_live(pair, pair + 1, listing);
+    tile.list(pair, pair + 1, false, listing);
     live += listing.count;
-    tile.list_distinct(pair, pair + 1, least, listing);
+    tile.list_distinct(pair, pair + 1, least_repeats(problem), listing);
     distinct += listing.count;
   }
-  return live - distinct > least * live;
+  return double(distinct) / live;
 }
 
 template <typename T>
-Plan choose_plan(const Problem& problem, int threads, Arena& arena) {
+Plan choose_plan(const Problem& problem, int threads, ListSlots list_slots, Arena& arena) {
   const int row_numbers = problem.fields * round_up(problem.embed, kPack);
+  const auto tile_of = [&](int samples) {
+    return balanced_tile(problem, threads, round_up(std::max(samples, 1), kPack));
+  };
+  const double live = live_share<T>(problem);
+  const double items = live * item_cycles(problem) + (live < 1 ? 6 : 0);
+  const double panels = panel_slot_cycles(problem) * round_up(problem.batch, kPack) / problem.batch;
+
   // Enough samples for a block of items, and more while their rows fit 64 KiB: the samples of one
-  // pair share its overheads, which absent fields make unpredictable.
-  const int small =
-      std::max(ceil_div(block_items(problem), problem.pairs), std::min(16384 / row_numbers, 64));
-  const int small_tile = balanced_tile(problem, threads, round_up(small, kPack));
-  if (!problem.index || problem.batch == 1) return {small_tile, false, false};
+  // pair share its overheads, which absent fields make unpredictable. A panel has few of those.
+  const int least_samples = ceil_div(block_items(problem), problem.pairs);
+  Plan plan{tile_of(std::max(least_samples, std::min(16384 / row_numbers, 64))), false, false,
+            false};
+  if (panels < items) {
+    const int samples =
+        tile_of(std::max(2 * problem.hidden / problem.pairs, std::min(4096 / row_numbers, 64)));
+    plan = {round_up(samples, kPack), false, false, true};
+  }
+  if (!problem.index || problem.batch == 1) return plan;
+
+  const double repeats = row_repeats<T>(problem, 64, arena);
+  plan.merge_rows = repeats > 0.1;
   // Larger tiles repeat more; the wider the network, the less it matters that they miss the cache.
   const int large =
-      std::min({16384 * problem.hidden / row_numbers, (1 << 20) / problem.pairs, 4096});
-  const int large_tile = balanced_tile(problem, threads, round_up(std::max(large, 1), kPack));
-  const double repeats = row_repeats<T>(problem, 64, arena);
-  if (repeats > least_repeats(problem) / 4 && repeats_pay<T>(problem, large_tile, arena)) {
-    return {large_tile, true, true};
+      tile_of(std::min({16384 * problem.hidden / row_numbers, (1 << 20) / problem.pairs, 4096}));
+  const double affordable = (std::min(items, panels) - kRepeatSearchCycles) / live;
+  const double saved = kRepeatSearchCycles / least_repeats(problem);
+  const double least =
+      (item_cycles(problem) - affordable) / saved;  // the share of repeats that pays
+  if (least < 1 && repeats > least / 4 &&
+      (least < 0.03 || 1 - distinct_share<T>(problem, large, list_slots, arena) > least)) {
+    return {large, true, true, false};
   }
-  return {small_tile, repeats > 0.1, false};
+  return plan;
 }
 
 }  // namespace iofm::cpu

@@ -13,6 +13,11 @@
 
 #define IOFM_UNROLL _Pragma("GCC unroll 16")
 #define IOFM_ALWAYS_INLINE __attribute__((always_inline))
+#ifdef __clang__
+#define IOFM_SHUFFLE(Lanes, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define IOFM_SHUFFLE(Lanes, a, b, ...) __builtin_shuffle(a, b, Lanes{__VA_ARGS__})
+#endif
 
 namespace iofm::cpu {
 namespace {
@@ -76,21 +81,33 @@ inline Vec<T, Element> lane_numbers() {
   return numbers;
 }
 
-// Bit i is set where lane i is positive.
+// Bit i is set where lane i of a comparison holds.
 template <typename T>
-inline unsigned positive_bits(Vec<T> vector) {
-  if constexpr (sizeof(T) == 4) {
+inline unsigned lane_bits(Vec<T, Int<T>> comparison) {
 #if defined(__AVX512F__)
-    return _mm512_cmp_ps_mask(vector, Vec<T>{}, _CMP_GT_OQ);
 #elif defined(__AVX2__)
-    return _mm256_movemask_ps(Vec<T>(vector > 0));
+  if constexpr (sizeof(T) == 4) return _mm256_movemask_ps(Vec<T>(comparison));
 #elif defined(__SSE2__)
-    return _mm_movemask_ps(Vec<T>(vector > 0));
+  if constexpr (sizeof(T) == 4) return _mm_movemask_ps(Vec<T>(comparison));
 #endif
-  }
   unsigned bits = 0;
-  IOFM_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) bits |= (vector[lane] > 0) << lane;
+  IOFM_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) bits |= (comparison[lane] & 1) << lane;
   return bits;
+}
+
+// Returns relu(sum + bias), which keeps a NaN. Bit i of `on` is set where lane i passed.
+template <typename T>
+IOFM_ALWAYS_INLINE inline Vec<T> relu(Vec<T> sum, T bias, unsigned& on) {
+  const Vec<T> threshold = splat<Vec<T>>(-bias);
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4) {
+    on = _mm512_cmp_ps_mask(sum, threshold, _CMP_NLE_UQ);
+    return _mm512_maskz_sub_ps(on, sum, threshold);
+  }
+#endif
+  const auto passed = ~(sum <= threshold);
+  on = lane_bits<T>(passed);
+  return Vec<T>(passed & Vec<T, Int<T>>(sum - threshold));
 }
 
 // Zeroes lane i where bit first + i is clear.
@@ -99,20 +116,29 @@ inline Vec<T> select_lanes(unsigned bits, int first, Vec<T> vector) {
 #ifdef __AVX512F__
   if constexpr (sizeof(T) == 4) return _mm512_maskz_mov_ps(bits >> first, vector);
 #endif
-  const auto lane_bits = 1 << (lane_numbers<T, Int<T>>() + first);
-  return (lane_bits & Int<T>(bits)) == lane_bits ? vector : Vec<T>{};
+  const auto own_bits = 1 << lane_numbers<T, Int<T>>();
+  return (own_bits & Int<T>(bits >> first)) == own_bits ? vector : Vec<T>{};
+}
+
+// Adds `term` to lane i where bit first + i is set.
+template <typename T, typename V>
+inline V add_where(uint16_t bits, int first, V sum, V term) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    return _mm512_mask_add_ps(sum, bits, sum, term);
+  } else if constexpr (sizeof(T) == 4) {
+    return V(_mm512_mask_add_epi32(__m512i(sum), bits, __m512i(sum), __m512i(term)));
+  }
+#endif
+  return sum + V(select_lanes<T>(bits, first, Vec<T>(term)));
 }
 
 // Of two rows cut into blocks of kBlock lanes: the even blocks of both (or the odd), alternating.
 template <typename T, int kBlock, bool kOdd, int... kLane>
 inline Vec<T> alternate(Vec<T> a, Vec<T> b, std::integer_sequence<int, kLane...>) {
-#define IOFM_SOURCE (kLane + (kLane & kBlock ? kLanes<T> - kBlock : 0) + (kOdd ? kBlock : 0))...
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, IOFM_SOURCE);
-#else
-  return __builtin_shuffle(a, b, Vec<T, Int<T>>{IOFM_SOURCE});
-#endif
-#undef IOFM_SOURCE
+  using Lanes [[maybe_unused]] = Vec<T, Int<T>>;
+  return IOFM_SHUFFLE(Lanes, a, b,
+                      (kLane + (kLane & kBlock ? kLanes<T> - kBlock : 0) + (kOdd ? kBlock : 0))...);
 }
 
 // Transposes a square of vectors in place. With kSum, leaves only the sum of the transposed rows,
@@ -146,6 +172,12 @@ IOFM_ALWAYS_INLINE inline void for_each_chunk(int count, Body body, int start = 
   if constexpr (kSize > 1) {
     if (start < count) for_each_chunk<kSize - 1>(count, body, start);
   }
+}
+
+// Calls body(count) with `count`, from 1 to kMost, as a compile-time constant.
+template <int kMost, typename Body>
+IOFM_ALWAYS_INLINE inline void with_constant(int count, Body body) {
+  for_each_chunk<kMost>(count, [&](auto constant, int) { body(constant); });
 }
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }

@@ -24,9 +24,11 @@ inline V exp_nonpositive(V x) {
   const V n = rounded - kRounder;
   // ln 2 in two parts, the first short enough for an exact product.
   const V rest = x - n * T(0.693359375) - n * T(-2.1219444005469058e-4);
-  V series = splat<V>(T(1));
+  double coefficient = 1;
+  IOFM_UNROLL for (int term = 2; term <= kDegree; ++term) coefficient /= term;
+  V series = splat<V>(T(coefficient));
   IOFM_UNROLL for (int term = kDegree; term > 0; --term) {
-    series = series * (rest * (T(1) / term)) + T(1);
+    series = series * rest + T(coefficient *= term);
   }
   const Bits power = load_as<Bits>(&rounded) << kMantissa;
   return x < T(-0.69 * (kExponentBias - 2)) ? V{} : series * load_as<V>(&power);
@@ -96,7 +98,8 @@ void differentiate_attention(const Network<T>& network, int pairs, int samples, 
     const V mean = mean_above(zero), remainder = mean_above(mean);
     const V grad_score = load_as<V>(grad_scores + sample);
     for (int slot = sample; slot < slots; slot += samples) {
-      const V weight = grad_score * load_as<V>(attention + slot);
+      const V share = load_as<V>(attention + slot);
+      const V weight = share == zero ? zero : grad_score * share;  // dy may be NaN at a dead slot
       const V centred = (load_as<V>(pair_scores + slot) - mean) - remainder;
       store(grad_logits + slot, weight * centred * inverse_temperature);
       store(grad_pair_scores + slot, weight * keep_scale);

@@ -12,6 +12,14 @@
 
 namespace iofm::cpu {
 
+// Whether the field at a place in the batch's [B, m] is present.
+template <typename T>
+bool is_present(const Problem& problem, int64_t at) {
+  if (!problem.index) return !problem.mask || problem.mask[at];
+  return (problem.index[at] >= 0) &
+         (!problem.values || static_cast<const T*>(problem.values)[at] != 0);
+}
+
 // The items of a range of pairs.
 struct Listing {
   static constexpr int kDead = -1;
@@ -24,13 +32,19 @@ struct Listing {
 template <typename T>
 class Tile {
  public:
-  static constexpr int kAbsent = -1;
-
   // With `merge`, the samples that hold the same table row and value in a field share one row.
-  Tile(const Problem& problem, int width, int capacity, bool merge, Arena& arena)
-      : problem_(problem), width_(width), capacity_(capacity), merge_(merge) {
-    const int most_rows = capacity * problem.fields;
-    rows_ = arena.take<const T*>(most_rows);
+  Tile(const Problem& problem, int width, int samples, bool merge, ListSlots list_slots,
+       Arena& arena)
+      : problem_(problem),
+        list_slots_(list_slots),
+        width_(width),
+        capacity_(round_up(samples, kPack)),
+        merge_(merge) {
+    const int capacity = capacity_, most_rows = capacity * problem.fields;
+    rows_ = arena.take<const T*>(most_rows + 1) + 1;
+    T* zero_row = arena.take<T>(width);
+    std::fill_n(zero_row, width, T(0));
+    rows_[kAbsent] = zero_row;
     row_of_ = arena.take<int32_t>(most_rows);
     origins_ = arena.take<int64_t>(most_rows);
     const bool copies = problem.values || width != problem.embed;
@@ -38,8 +52,7 @@ class Tile {
     nan_row_ = arena.take<T>(width);
     std::fill_n(nan_row_, width, std::numeric_limits<T>::quiet_NaN());
     sample_keys_ = problem.seed ? arena.take<uint32_t>(capacity) : nullptr;
-    present_ = arena.take<int32_t>(most_rows);
-    present_counts_ = arena.take<int32_t>(problem.fields);
+    present_ = arena.take<int32_t>(capacity);
     if (!merge) return;
     while ((1 << hash_bits_) < 8 * capacity) ++hash_bits_;
     buckets_ = arena.take<int32_t>(1 << hash_bits_);
@@ -54,7 +67,7 @@ class Tile {
     first_sample_ = first_sample;
     samples_ = samples;
     find_rows();
-    for (int sample = 0; sample_keys_ && sample < samples; ++sample) {
+    for (int sample = 0; sample_keys_ && sample < round_up(samples, kPack); ++sample) {
       sample_keys_[sample] = dropout_sample_key(*problem_.seed, first_sample + sample);
     }
   }
@@ -71,11 +84,23 @@ class Tile {
     return {listing.items, listing.count, rows_, sample_keys_};
   }
 
-  // An item for each live slot of the pairs [begin, end).
-  void list_live(int begin, int end, Listing& listing) const {
+  Panel<T> panel() const {
+    const int samples = round_up(samples_, kPack);
+    return {problem_.fields,
+            problem_.pairs,
+            samples,
+            capacity_,
+            present_count_ == samples * problem_.fields,
+            row_of_,
+            rows_,
+            sample_keys_};
+  }
+
+  // An item for each live slot of the pairs [begin, end), or for every slot of their panel.
+  void list(int begin, int end, bool as_panel, Listing& listing) const {
     int count = 0;
     for_each_pair(begin, end, [&](int pair, int i, int j) {
-      count = list_live_pair(pair, i, j, listing.items, count);
+      count += list_pair(pair, i, j, as_panel, listing.items + count);
     });
     listing.count = count;
     listing.distinct = false;
@@ -92,7 +117,7 @@ class Tile {
         return list_distinct_pair(pair, i, j, item_of, listing);
       }
       const int first_item = listing.count,
-                end_item = list_live_pair(pair, i, j, listing.items, first_item);
+                end_item = first_item + list_pair(pair, i, j, false, listing.items + first_item);
       if (end_item - first_item == samples_) {
         std::iota(item_of, item_of + samples_, first_item);
       } else {
@@ -104,21 +129,10 @@ class Tile {
   }
 
  private:
-  // Appends to items[0, count), and returns the new count.
-  int list_live_pair(int pair, int i, int j, Item* items, int count) const {
+  int list_pair(int pair, int i, int j, bool with_dead, Item* items) const {
     const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
-    const int32_t* present = present_ + i * capacity_;
-    const int samples = samples_, present_count = present_counts_[i];
-    if (present_count == samples && present_counts_[j] == samples) {
-      for (int b = 0; b < samples; ++b) items[count + b] = {first[b], second[b], pair, b};
-      return count + samples;
-    }
-    for (int n = 0; n < present_count; ++n) {
-      const int b = present[n];
-      items[count] = {first[b], second[b], pair, b};
-      count += second[b] != kAbsent;
-    }
-    return count;
+    return list_slots_(first, second, pair, with_dead ? round_up(samples_, kPack) : samples_,
+                       with_dead, items);
   }
 
   // Every sample writes its number at the hash of its two rows, and then follows the sample that it
@@ -164,11 +178,6 @@ class Tile {
     }
   }
 
-  bool is_present(int64_t at) const {
-    if (problem_.index) return (problem_.index[at] >= 0) & (value(at) != 0);
-    return !problem_.mask || problem_.mask[at];
-  }
-
   int read_row(int row, int64_t at) {
     const int embed = problem_.embed;
     const int64_t source_row = problem_.index ? problem_.index[at] : at;
@@ -194,17 +203,18 @@ class Tile {
   void find_rows() {
     const int fields = problem_.fields, samples = samples_;
     if (merge_) std::fill_n(buckets_, 1 << hash_bits_, -1);
+    present_count_ = 0;
     row_count_ = problem_.index ? 0 : samples * fields;
     for (int field = 0; field < fields; ++field) {
-      int32_t *present = present_ + field * capacity_, *row_of = row_of_ + field * capacity_;
+      int32_t *present = present_, *row_of = row_of_ + field * capacity_;
       const int64_t first = first_sample_ * fields + field;
       int count = 0;
       for (int b = 0; b < samples; ++b) {
         present[count] = b;
-        count += is_present(first + b * fields);
-        row_of[b] = kAbsent;
+        count += is_present<T>(problem_, first + b * fields);
       }
-      present_counts_[field] = count;
+      std::fill_n(row_of, round_up(samples, kPack), kAbsent);
+      present_count_ += count;
       const int field_start = row_count_;
       for (int n = 0; n < count; ++n) {
         const int b = present[n];
@@ -235,18 +245,18 @@ class Tile {
   }
 
   const Problem& problem_;
+  const ListSlots list_slots_;
   const int width_, capacity_;
   const bool merge_;
   int64_t first_sample_ = 0;
-  int samples_ = 0, row_count_ = 0, hash_bits_ = 1;
+  int samples_ = 0, row_count_ = 0, present_count_ = 0, hash_bits_ = 1;
 
   const T** rows_;
   T *copied_rows_, *nan_row_;
   uint32_t* sample_keys_;
-  int32_t* row_of_;          // [m, capacity]
-  int32_t* present_;         // [m, capacity]: the samples in which each field is present
-  int32_t* present_counts_;  // [m]
-  int64_t* origins_;         // [rows]
+  int32_t* row_of_;   // [m, capacity]
+  int32_t* present_;  // [capacity]: the samples in which one field is present
+  int64_t* origins_;  // [rows]
   // Only with `merge`.
   int32_t* buckets_ = nullptr;      // the rows of one field, by the hash of their index and value
   uint32_t* row_hashes_ = nullptr;  // [m, capacity]

@@ -1,9 +1,13 @@
 // What the driver (interaction.cpp) and the vector loops (loops.cpp) share.
 //
-// A tile is a range of samples, and a slot is one (pair, sample) of it. The loops see only items:
-// two embedding rows and a pair. An item stands for one live slot or, where a batch repeats
-// itself, for all slots that hold the same two rows. So dense input, tables, absent fields and
-// repeats all take the same loops.
+// A tile is a range of samples, and a slot is one (pair, sample) of it. The loops take a tile in
+// one of two shapes, whether it comes from dense input or from a table:
+//
+// - As items. An item is two embedding rows and a pair. It stands for one live slot or, where a
+// batch
+//   repeats itself, for all slots that hold the same two rows.
+// - As a panel: every slot, with the samples in a vector's lanes. That skips nothing, but it has no
+//   cost for each slot beyond the arithmetic, which decides where the network is narrow.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +20,11 @@ constexpr int kPack = 16;
 constexpr int kMaxPacksAtOnce = 3;
 // Backward multiplies by the bits in chunks of this many source rows; see bit_product.h.
 constexpr int kChunkRows = 32;
+// Or it sorts items into buckets, by the bits of a group of hidden units; see buckets.h.
+constexpr int kMostGroupUnits = 8;
+constexpr int kBucketBlockItems = 1024;
+// In place of a row's number.
+constexpr int kAbsent = -1;
 
 template <typename Int>
 static constexpr Int ceil_div(Int value, int64_t divisor) {
@@ -41,8 +50,9 @@ struct Network {
   int width;   // k in whole vectors; the row length of the three matrices, padded with zeros
   int stride;  // the row length of scratch matrices, chosen to spread them over the cache's sets
   int hidden;  // t
-  int padded_hidden;  // t in whole packs
-  int block_items;    // backward takes at most this many items at a time
+  int padded_hidden;        // t in whole packs
+  int block_items;          // backward takes at most this many items at a time
+  int groups, group_units;  // of the buckets; 0 for none
   const T* input_aware;
   const T* output_aware;
   const T* weight;
@@ -63,33 +73,58 @@ struct Items {
   const uint32_t* sample_keys;  // null for no dropout
 };
 
+template <typename T>
+struct Panel {
+  int fields, pairs;
+  int samples, capacity;  // both in whole packs; samples past the batch have no field
+  bool all_live;
+  const int32_t* row_of;        // [m, capacity]
+  const T* const* rows;         // each of Network::width; rows[kAbsent] holds zeros
+  const uint32_t* sample_keys;  // null for no dropout
+};
+
 // One thread's working memory, and its sums of the parameters' gradients.
 template <typename T>
 struct Workspace {
   T* by_item;            // [block_items, stride]
   T* by_column;          // [width, kMaxPacksAtOnce * kPack]
+  T* strips;             // a panel's rows, [m, samples, stride]
   uint32_t* unit_picks;  // [block_items / kChunkRows, padded_hidden]
   uint32_t* item_picks;  // [chunks of t, block_items]
-  T* grad_rows;          // [rows of the tile, width]
-  T* grad_input_aware;   // [l, width]
-  T* grad_output_aware;  // [l, width]
-  T* gated_inputs;       // G = sum of g M outer X, [t, stride]
-  double* gated_ones;    // c = sum of g M, [t]
+  T* buckets;  // two numbers for each pattern of each group and each column of round_up(k, 64)
+  uint32_t* bucket_offsets;  // [groups, kBucketBlockItems]
+  T* const* grad_rows;       // one for each of the tile's rows, and for kAbsent
+  T* grad_input_aware;       // [l, width]
+  T* grad_output_aware;      // [l, width]
+  T* gated_inputs;           // G = sum of g M outer X, [t, stride]
+  double* gated_ones;        // c = sum of g M, [t]
 };
+
+// Writes an item for each live slot of a pair, and returns their number. `with_dead` adds one for
+// each dead slot, with no row at all, for the other may hold a NaN. Reads and writes whole packs.
+using ListSlots = int (*)(const int32_t* first_rows, const int32_t* second_rows, int pair,
+                          int samples, bool with_dead, Item* items);
 
 // The loops, as compiled for one instruction set. Per-item arrays are padded to whole packs.
 template <typename T>
 struct Loops {
   int lanes;
+  ListSlots list_slots;
   // z with its bits [packs, padded_hidden], and s. Each of the three may be null.
   void (*score_items)(const Network<T>&, const Items<T>&, const Workspace<T>&, T* logits,
                       uint16_t* bits, T* pair_scores);
+  // The same for arrays of slots, which are [pairs, samples]. Dead slots get z = -inf and s = 0.
+  void (*score_panel)(const Network<T>&, const Panel<T>&, const Workspace<T>&, T* logits,
+                      uint16_t* bits, T* pair_scores);
   // Adds to the workspace's gradients, given those of z (without the temperature) and of s.
-  // Either may be null.
+  // Either may be null; with that of z, it takes up to Network::block_items.
   void (*differentiate_items)(const Network<T>&, const Items<T>&, const Workspace<T>&,
                               const T* grad_logits, const uint16_t* bits,
                               const T* grad_pair_scores);
-  // The arrays of slots are [pairs, samples]. Turns z into a in place, and writes y.
+  // With buckets, G is complete only once they have been emptied.
+  void (*start_buckets)(const Network<T>&, const Workspace<T>&);
+  void (*empty_buckets)(const Network<T>&, const Workspace<T>&);
+  // Turns z into a in place, and writes y.
   void (*attend)(int pairs, int samples, T* logits, const T* pair_scores, T* scores);
   // pair_scores may be overwritten by its gradient.
   void (*differentiate_attention)(const Network<T>&, int pairs, int samples, const T* attention,

@@ -1,5 +1,6 @@
 """The adapter of the C++ kernel."""
 
+import functools
 import os
 
 import torch
@@ -18,13 +19,16 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if device.type == "cpu" else "it takes CPU tensors only"
 
 
+_state_size = functools.cache(_module.state_size)
+
+
 def state_bytes(problem: Problem) -> int:
-    """A header, then a, s and the ReLU's bits; see State in csrc/cpu/plan.h."""
+    """See StateSize in csrc/cpu/state.h."""
     batch, fields, _, hidden = problem.sizes
-    slots = batch * pair_count(fields)
     number = 8 if problem.embeddings.dtype == torch.float64 else 4
-    packs = slots // 16 + 257  # each of up to 256 tiles may end in a part of a pack
-    return 64 + number * (slots + torch.sym_min(slots, 2**20)) + packs * 32 * ((hidden + 15) // 16)
+    fixed, per_pack, per_kept_pack, most_kept_packs = _state_size(int(hidden), number)
+    packs = (batch + 15) // 16 * pair_count(fields)
+    return fixed + per_pack * packs + per_kept_pack * torch.sym_min(packs, most_kept_packs)
 
 
 def _widened(problem: Problem) -> Problem:

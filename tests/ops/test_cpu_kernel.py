@@ -84,3 +84,45 @@ def test_a_batch_too_large_to_keep_every_pair_score(table_rows, dropout):
     for name in ("grad_scores", *(["index"] if table_rows else ["embeddings", "mask"])):
         inputs[name] = torch.cat([inputs[name]] * 50)
     torch.testing.assert_close(*(evaluate(case, inputs, name) for name in ("cpu", "reference")))
+
+
+# Nearly every slot is live, so these go as panels; the last two pad their batch.
+PANELS = [
+    Case(64, 6, 16, 16),
+    Case(93, 7, 11, 13, absent=0.02, dropout=0.3),
+    Case(61, 5, 70, 90, absent=0.01, dropout=0.3, shared_dropout=True, table_rows=10**4),
+]
+
+
+@pytest.mark.parametrize("case", PANELS, ids=str)
+def test_panels(target, case):
+    assert_accurate(target, case, torch.float32)
+
+
+@pytest.mark.parametrize("name", INPUTS[1:])
+def test_a_nan_parameter_reaches_a_panels_scores(target, name):
+    inputs = inputs_on(target, PANELS[0])
+    inputs[name].view(-1)[0] = torch.nan
+    assert evaluate(PANELS[0], inputs, "cpu")["scores"].isnan().all()
+
+
+def test_nothing_leaks_from_a_panels_dead_slots(target):
+    case = PANELS[1]
+    inputs = inputs_on(target, case)
+    inputs["mask"][4, 1:] = False
+    expected = evaluate(case, inputs, "cpu")
+    inputs["embeddings"][~inputs["mask"]] = torch.nan
+    inputs["embeddings"][4] = inputs["grad_scores"][4] = torch.nan
+    assert_identical(evaluate(case, inputs, "cpu"), expected)
+
+
+@pytest.mark.parametrize("batch", [5, 93, 1000])
+def test_equal_rows_get_equal_scores(target, batch):
+    inputs = inputs_on(target, Case(1, 7, 24, 13))
+    rows = inputs["embeddings"].expand(batch, -1, -1)
+    assert len(interaction(rows, *(inputs[name] for name in INPUTS[1:])).unique()) == 1
+
+
+@pytest.mark.parametrize("mean", [0.0, 0.1])
+def test_sums_stay_accurate_when_all_items_share_a_bucket(mean):
+    assert_accurate(CPU, Case(2000, 12, 16, 16, mean=mean, std=0.01), torch.float32)
