@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+from iofm_ext import presets
+
 # Published figures are shown only beside data of the published size.
 PUBLISHED_ROWS = {"frappe": 288_609, "ml-tags": 2_006_859, "criteo": 45_840_617}
 SEEDS = (0, 1, 2)
@@ -57,15 +59,24 @@ _PAPER_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def _paper_tables(data: str, preset: str, column: int, seeds: tuple[int, ...]) -> dict[str, Table]:
+    def candidates(label: str) -> tuple[dict[str, Any], ...]:
+        """The preset was published for IOFM, so each rival may try other settings too."""
+        l2 = presets.load(preset)["attention_l2"]
+        rates = grid(learning_rate=[0.01, 0.05])
+        return {
+            "DeepFM": rates,
+            "NFM": rates,
+            "AFM": grid(attention_l2=[l2, l2 / 10]),
+            "IFM": grid(temperature=[10.0, 1.0], attention_l2=[l2, l2 / 10]),
+        }.get(label, ({},))
+
     def row(label: str, x: float | None = None, **changes: Any) -> Row:
         if label == "FM":
             stage = {"pretrain": changes} if changes else {}
             found = Row(label, stage, pretraining=True, x=x)
         else:
             options = {"model": label.lower(), **_PAPER_OPTIONS.get(label, {}), **changes}
-            # The preset's rate was published for IOFM and AFM, so an MLP also tries another.
-            rates = grid(learning_rate=[0.01, 0.05]) if "hidden" in options else ({},)
-            found = Row(label, options, candidates=rates, x=x)
+            found = Row(label, options, candidates=candidates(label) if x is None else ({},), x=x)
         if x is not None or label not in _PAPER_RMSE:
             return found
         published = (_PAPER_RMSE[label][column],)
@@ -161,7 +172,10 @@ TABLES = {
         "frappe",
         "best-frappe",
         ("auc", "logloss"),
-        [_frappe_row(name, name.lower(), 64) for name in ("FM", "AFM", "IFM", "DeepFM", "IOFM")],
+        [
+            _frappe_row(name, name.lower(), 64)
+            for name in ("FM", "AFM", "IFM", "DeepFM", "IOFM", "DeepIOFM")
+        ],
     ),
     "criteo-slides": Table(
         "The DeepFM paper's models",

@@ -1,4 +1,4 @@
-// Python tuples of sizes and addresses (iofm_ext/ops/native.py) to the structs of problem.h.
+// Python's tuples of sizes and tensors (iofm_ext/ops/native.py) to the structs of problem.h.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -7,19 +7,42 @@
 
 namespace iofm {
 
+// Null for None and for an empty tensor.
 template <typename T = void>
-T* address(pybind11::handle integer) {
-  return reinterpret_cast<T*>(integer.cast<uintptr_t>());
+T* address(pybind11::handle tensor) {
+  if (tensor.is_none()) return nullptr;
+  static PyObject* const method = PyUnicode_InternFromString("data_ptr");
+  const auto number = pybind11::reinterpret_steal<pybind11::object>(
+      PyObject_CallMethodNoArgs(tensor.ptr(), method));
+  if (!number) throw pybind11::error_already_set();
+  return static_cast<T*>(PyLong_AsVoidPtr(number.ptr()));
 }
 
-inline Problem to_problem(const pybind11::tuple& items) {
-  return {DType(items[0].cast<int>()), items[1].cast<int64_t>(),    items[2].cast<int>(),
-          items[3].cast<int>(),        items[4].cast<int>(),        items[5].cast<int>(),
-          items[6].cast<int64_t>(),    address(items[7]),           address<int64_t>(items[8]),
-          address(items[9]),           address<uint8_t>(items[10]), address(items[11]),
-          address(items[12]),          address(items[13]),          address(items[14]),
-          address(items[15]),          address<int64_t>(items[16]), items[17].cast<double>(),
-          items[18].cast<double>(),    items[19].cast<uint32_t>(),  items[20].cast<bool>()};
+inline Problem to_problem(const pybind11::tuple& packed) {
+  const pybind11::tuple items = packed[0], sizes = packed[1];
+  Problem problem;
+  problem.dtype = DType(packed[2].cast<int>());
+  problem.table_rows = packed[3].cast<int64_t>();
+  problem.drop_threshold = packed[4].cast<uint32_t>();
+  problem.batch = sizes[0].cast<int64_t>();
+  problem.fields = sizes[1].cast<int>();
+  problem.pairs = problem.fields * (problem.fields - 1) / 2;
+  problem.embed = sizes[2].cast<int>();
+  problem.hidden = sizes[3].cast<int>();
+  problem.embeddings = address(items[0]);
+  problem.input_aware = address(items[1]);
+  problem.output_aware = address(items[2]);
+  problem.weight = address(items[3]);
+  problem.bias = address(items[4]);
+  problem.projection = address(items[5]);
+  problem.mask = address<uint8_t>(items[6]);
+  problem.index = address<int64_t>(items[7]);
+  problem.values = address(items[8]);
+  problem.seed = address<int64_t>(items[9]);
+  problem.temperature = items[10].cast<double>();
+  problem.keep_scale = 1 / (1 - items[11].cast<double>());
+  problem.shared_dropout = items[12].cast<bool>();
+  return problem;
 }
 
 inline Outputs to_outputs(const pybind11::tuple& items) {

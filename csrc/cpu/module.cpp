@@ -19,15 +19,15 @@ static void forward(const py::tuple& packed_problem, const py::tuple& packed_out
   cpu::forward(problem, outputs, instruction_set, threads);
 }
 
-static int64_t backward(const py::tuple& packed_problem, uintptr_t state, uintptr_t grad_scores,
-                        uintptr_t table_rows, const py::tuple& packed_gradients,
+static int64_t backward(const py::tuple& packed_problem, py::handle state, py::handle grad_scores,
+                        py::handle table_rows, const py::tuple& packed_gradients,
                         const std::string& instruction_set, int threads) {
   const Problem problem = to_problem(packed_problem);
   const Gradients gradients = to_gradients(packed_gradients);
+  void *memory = address(state), *upstream = address(grad_scores);
+  int64_t* rows = address<int64_t>(table_rows);
   py::gil_scoped_release release;
-  return cpu::backward(problem, reinterpret_cast<void*>(state),
-                       reinterpret_cast<void*>(grad_scores), reinterpret_cast<int64_t*>(table_rows),
-                       gradients, instruction_set, threads);
+  return cpu::backward(problem, memory, upstream, rows, gradients, instruction_set, threads);
 }
 
 PYBIND11_MODULE(_iofm_cpu, module) {

@@ -60,6 +60,8 @@ class Tile {
     row_hashes_ = arena.take<uint32_t>(most_rows);
     item_led_by_ = arena.take<int32_t>(capacity + 1);
     repeats_ = arena.take<int32_t>(problem.fields);
+    first_rows_ = arena.take<int32_t>(problem.fields + 1);
+    first_rows_[0] = 0;
     leaders_ = arena.take<int32_t>(capacity);
   }
 
@@ -113,6 +115,7 @@ class Tile {
     listing.distinct = true;
     for_each_pair(begin, end, [&](int pair, int i, int j) {
       int32_t* item_of = listing.item_of_slot + (pair - begin) * samples_;
+      if (is_fixed(i) || is_fixed(j)) return list_beside_fixed(pair, i, j, item_of, listing);
       if (std::min(repeats_[i], repeats_[j]) > least_repeats * samples_) {
         return list_distinct_pair(pair, i, j, item_of, listing);
       }
@@ -133,6 +136,23 @@ class Tile {
     const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
     return list_slots_(first, second, pair, with_dead ? round_up(samples_, kPack) : samples_,
                        with_dead, items);
+  }
+
+  // Whether all samples hold the same row in a field, as the context does in ranking.
+  bool is_fixed(int field) const { return samples_ > 1 && repeats_[field] == samples_ - 1; }
+
+  // The pair then has an item for each row of its other field, and needs no search.
+  void list_beside_fixed(int pair, int i, int j, int32_t* item_of, Listing& listing) const {
+    const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
+    const int other = is_fixed(i) ? j : i, begin = first_rows_[other], end = first_rows_[other + 1];
+    const int32_t* varying = row_of_ + other * capacity_;
+    const int samples = samples_, shift = listing.count - begin;
+    for (int b = 0; b < samples; ++b) item_of[b] = (varying[b] + shift) | varying[b] >> 31;
+    for (int row = begin; row < end; ++row) {
+      listing.items[shift + row] = {other == i ? row : first[0], other == j ? row : second[0], pair,
+                                    0};
+    }
+    listing.count += end - begin;
   }
 
   // Every sample writes its number at the hash of its two rows, and then follows the sample that it
@@ -225,6 +245,7 @@ class Tile {
       if (!merge_) continue;
       uint32_t* hashes = row_hashes_ + field * capacity_;
       for (int b = 0; b < samples; ++b) hashes[b] = mix_bits(uint32_t(row_of[b]));
+      first_rows_[field + 1] = row_count_;
       repeats_[field] = count - (row_count_ - field_start);
     }
   }
@@ -261,6 +282,7 @@ class Tile {
   int32_t* buckets_ = nullptr;      // the rows of one field, by the hash of their index and value
   uint32_t* row_hashes_ = nullptr;  // [m, capacity]
   int32_t* repeats_ = nullptr;      // [m]: how many samples hold a row that an earlier one holds
+  int32_t* first_rows_ = nullptr;   // [m + 1]: where each field's rows start
   uint16_t* claims_ = nullptr;
   int32_t *item_led_by_ = nullptr, *leaders_ = nullptr;
 };

@@ -39,7 +39,7 @@ static constexpr Int round_up(Int value, int64_t multiple) {
 struct Item {
   int32_t first, second;  // rows of the tile
   int32_t pair;
-  int32_t sample;  // within the tile
+  int32_t sample;  // within the tile; of no use where the item stands for several
 
   int slot(int samples) const { return pair * samples + sample; }
 };

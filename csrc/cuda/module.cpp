@@ -26,9 +26,10 @@ template <typename Run>
 void with_call(const py::tuple& problem, const py::tuple& context, Run run) {
   py::object scratch;
   const Call call{to_problem(problem), select_device(context[0].cast<int>()),
-                  cudaStream_t(address(context[1])), context[2].cast<bool>(), [&](int64_t bytes) {
+                  cudaStream_t(context[1].cast<uintptr_t>()), context[2].cast<bool>(),
+                  [&](int64_t bytes) {
                     scratch = context[3](bytes);
-                    return address(scratch.attr("data_ptr")());
+                    return address(scratch);
                   }};
   switch (call.problem.dtype) {
     case DType::kFloat32:

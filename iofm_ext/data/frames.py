@@ -98,11 +98,10 @@ def _pandas_table(frame: Any) -> _Table:
     if size > FEW_ROWS:
         return _Table(names, width, size, lambda position: frame.iloc[:, position])
     # pandas takes longer to hand over short columns one by one than it takes to encode them.
-    if size == 1 and (row := frame.iloc[0]).dtype.kind in "OU":  # numbers may have rounded an id
-        cells = [[cell] for cell in row.tolist()]
-    else:
-        cells = frame.to_numpy(object).T.tolist()
-    return _Table(names, width, size, cells.__getitem__)
+    if size == 1:
+        cell = frame.iat
+        return _Table(names, width, size, lambda position: [cell[0, position]])
+    return _Table(names, width, size, frame.to_numpy(object).T.tolist().__getitem__)
 
 
 def _table_of(data: Any) -> _Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -54,6 +55,7 @@ def positional_names(count: int, request: Request) -> list[str]:
     return [f"column{position}" for position in range(count)]
 
 
+@functools.lru_cache(4096)
 def plain_name(name: str) -> str:
     """A column's name without letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
@@ -71,11 +73,10 @@ class Header:
         """The position of a column. Those called one of `taken` stand for no other name."""
         if len(self._positions) == len(self.names) and name in self._positions:
             return self._positions[name]
-        plain = plain_name(name)
         found = [n for n, other in enumerate(self.names) if other == name] or [
             n
             for n, other in enumerate(self.names)
-            if plain_name(other) == plain and other not in taken
+            if other not in taken and plain_name(other) == plain_name(name)
         ]
         if len(found) > 1:
             raise ValueError(f"{self.origin} has more than one column called {name!r}")

@@ -12,7 +12,8 @@ from iofm_ext.ops.problem import (
     Problem,
     accumulation_dtype,
     check,
-    check_dimensions,
+    check_index,
+    check_source,
     pair_count,
 )
 from iofm_ext.ops.reference import gather, reference
@@ -53,10 +54,12 @@ def interaction(
         shared_dropout: one dropout mask for all of a sample's pairs, as in AFM.
         return_pairs: return (y, a, s), with a and s [B, l], detached, and 0 at absent pairs.
     """
-    check_dimensions("embeddings", embeddings, "[B, m, k]")
-    tensors = (embeddings, input_aware, output_aware, weight, bias, projection, mask, None, None)
-    problem = _problem(tensors, embeddings.shape[1], temperature, dropout, shared_dropout)
-    return _run(problem, backend, False, return_pairs)
+    check_source(embeddings, None)
+    problem = Problem(
+        embeddings, input_aware, output_aware, weight, bias, projection,  # type: ignore[arg-type]
+        mask, None, None, None, temperature, dropout, shared_dropout,
+    )  # fmt: skip
+    return _run(_completed(problem), backend, False, return_pairs)
 
 
 def table_interaction(
@@ -85,23 +88,28 @@ def table_interaction(
         values: [B, m]; a field whose value is 0 is absent.
         sparse: give the table a sparse gradient.
     """
-    check_dimensions("table", table, "[N, k]")
-    check_dimensions("index", index, "[B, m]")
-    tensors = (table, input_aware, output_aware, weight, bias, projection, None, index, values)
-    problem = _problem(tensors, index.shape[1], temperature, dropout, shared_dropout)
-    return _run(problem, backend, sparse, return_pairs)
+    if index is None:
+        raise TypeError("index must be a tensor, not None")
+    check_source(table, index)
+    problem = Problem(
+        table, input_aware, output_aware, weight, bias, projection,  # type: ignore[arg-type]
+        None, index, values, None, temperature, dropout, shared_dropout,
+    )  # fmt: skip
+    return _run(_completed(problem), backend, sparse, return_pairs)
 
 
-def _problem(
-    tensors: tuple[Any, ...], fields: int, temperature: float, dropout: float, shared_dropout: bool
-) -> Problem:
-    embeddings, input_aware, output_aware, *others = tensors
+def _completed(problem: Problem) -> Problem:
+    """With ones for a missing I or O, and a seed if there is dropout."""
+    embeddings, input_aware, output_aware, *others = problem
+    if input_aware is not None and output_aware is not None and not problem.dropout > 0:
+        return problem
     if input_aware is None or output_aware is None:
+        fields = (embeddings if problem.index is None else problem.index).shape[1]
         ones = embeddings.new_ones(pair_count(fields), embeddings.shape[-1])
         input_aware = ones if input_aware is None else input_aware
         output_aware = ones if output_aware is None else output_aware
-    seed = draw_seed(embeddings.device) if dropout > 0 else None
-    rest: Any = (*others, seed, temperature, dropout, shared_dropout)
+    seed = draw_seed(embeddings.device) if problem.dropout > 0 else None
+    rest: Any = (*others[:6], seed, *others[7:])
     return Problem(embeddings, input_aware, output_aware, *rest)
 
 
@@ -127,16 +135,25 @@ def _kernel_reads_table(problem: Problem) -> bool:
     return not (table.is_cpu and table.element_size() == 2)  # it would widen the whole table
 
 
+def _is_autocast(tensor: Tensor) -> bool:
+    if tensor.is_cpu:  # asking a device for its type is slow
+        return torch.is_autocast_enabled("cpu")
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def _run(problem: Problem, backend: str, sparse: bool, return_pairs: bool) -> Any:
     device = problem.embeddings.device
-    if not problem.embeddings.is_meta and torch.is_autocast_enabled(device.type):
+    if _is_autocast(problem.embeddings):
         dtype = torch.get_autocast_dtype(device.type)
+        if problem.index is not None:
+            check_index(problem)
         problem = Problem(*[_lowered(field, dtype) for field in _gathered(problem, sparse)])
         with torch.autocast(device.type, enabled=False):
             return _run(problem, backend, sparse, return_pairs)
 
     dtype = problem.embeddings.dtype
-    if resolve(backend, device, dtype) == "reference":
+    resolved = resolve(backend, device, dtype)
+    if resolved == "reference":
         check(problem)
         scores, *pairs = reference(_gathered(problem, sparse))
         if return_pairs:
@@ -146,5 +163,5 @@ def _run(problem: Problem, backend: str, sparse: bool, return_pairs: bool) -> An
     if problem.index is not None and not _kernel_reads_table(problem):
         check(problem)
         problem = _gathered(problem, sparse)
-    outputs = fused_interaction(problem, backend, sparse, return_pairs)
+    outputs = fused_interaction(problem, backend, resolved, sparse, return_pairs)
     return outputs[:3] if return_pairs else outputs[0]

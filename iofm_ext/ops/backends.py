@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from iofm_ext.ops.problem import Kernel, Problem, check, check_kernel_limits
+from iofm_ext.ops.problem import Kernel
 
 KERNELS = ("cuda", "triton", "cpu")
 BACKENDS = ("auto", *KERNELS, "reference")
@@ -57,13 +57,3 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 # What torch.compiler.assume_constant_result sets; calling it would import the whole compiler.
 resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def checked_kernel(problem: Problem, backend: str) -> Kernel:
-    """The kernel for a problem, once the problem has passed every check."""
-    check(problem)
-    check_kernel_limits(problem)
-    name = resolve(backend, problem.embeddings.device, problem.embeddings.dtype)
-    if name == "reference":
-        raise RuntimeError(f"no fused kernel runs on {problem.embeddings.device}")
-    return kernel(name)

@@ -25,16 +25,15 @@ _state_size = functools.cache(_module.state_size)
 def state_bytes(problem: Problem) -> int:
     """See StateSize in csrc/cpu/state.h."""
     batch, fields, _, hidden = problem.sizes
-    number = 8 if problem.embeddings.dtype == torch.float64 else 4
-    fixed, per_pack, per_kept_pack, most_kept_packs = _state_size(int(hidden), number)
+    double = problem.embeddings.dtype is torch.float64
+    fixed, per_pack, per_kept_pack, most_kept_packs = _state_size(int(hidden), 8 if double else 4)
     packs = (batch + 15) // 16 * pair_count(fields)
-    return fixed + per_pack * packs + per_kept_pack * torch.sym_min(packs, most_kept_packs)
+    smaller = min if type(packs) is int else torch.sym_min  # which is slow
+    return fixed + per_pack * packs + per_kept_pack * smaller(packs, most_kept_packs)
 
 
 def _widened(problem: Problem) -> Problem:
     """The kernel computes bfloat16 and float16 in float32."""
-    if problem.embeddings.element_size() > 2:
-        return problem
     return Problem._make(
         item.float() if isinstance(item, Tensor) and item.is_floating_point() else item
         for item in problem
@@ -42,26 +41,22 @@ def _widened(problem: Problem) -> Problem:
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    wide = _widened(problem)
-    scores = outputs.scores if wide is problem else wide.embeddings.new_empty(len(outputs.scores))
-    addresses = native.addresses((scores, *outputs[1:]))
-    _module.forward(native.pack(wide), addresses, instruction_set, torch.get_num_threads())
-    if wide is not problem:
-        outputs.scores.copy_(scores)
+    if problem.embeddings.element_size() > 2:
+        _module.forward(native.pack(problem), outputs, instruction_set, torch.get_num_threads())
+        return
+    wide = outputs._replace(scores=torch.empty_like(outputs.scores, dtype=torch.float32))
+    forward(_widened(problem), wide)
+    outputs.scores.copy_(wide.scores)
 
 
 def backward(problem: Problem, state: Tensor, grad_scores: Tensor) -> Gradients:
-    wide = _widened(problem)
-    if wide is not problem:
-        grad_scores = grad_scores.float()
-    gradients = native.empty_gradients(wide)
+    if problem.embeddings.element_size() == 2:
+        return backward(_widened(problem), state, grad_scores.float())
+    gradients = native.empty_gradients(problem)
     rows = None if problem.index is None else problem.index.new_empty(problem.index.numel())
+    threads = torch.get_num_threads()
     row_count = _module.backward(
-        native.pack(wide),
-        *native.addresses((state, grad_scores, rows)),
-        native.addresses(gradients[:6]),
-        instruction_set,
-        torch.get_num_threads(),
+        native.pack(problem), state, grad_scores, rows, gradients, instruction_set, threads
     )
     if rows is None:
         return gradients

@@ -80,11 +80,10 @@ def _launch(name: str, problem: Problem, *arguments: object) -> None:
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    _launch("forward", problem, native.addresses(outputs))
+    _launch("forward", problem, outputs)
 
 
 def backward(problem: Problem, state: Tensor, grad_scores: Tensor) -> Gradients:
     gradients = native.empty_gradients(problem)
-    addresses = native.addresses(gradients[:6])
-    _launch("backward", problem, state.data_ptr(), grad_scores.data_ptr(), addresses)
+    _launch("backward", problem, state, grad_scores, gradients)
     return gradients

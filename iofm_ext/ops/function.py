@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from iofm_ext.ops import launch
-from iofm_ext.ops.backends import checked_kernel
+from iofm_ext.ops import backends, launch
 from iofm_ext.ops.library import backward_op, forward_op
-from iofm_ext.ops.problem import TENSOR_FIELDS, Problem
+from iofm_ext.ops.problem import TENSOR_FIELDS, Problem, check
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
@@ -27,6 +26,13 @@ def _is_traced(tensors: tuple[Any, ...]) -> bool:
         or torch._C._are_functorch_transforms_active()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))
     )
+
+
+def _any_requires_grad(tensors: tuple[Any, ...]) -> bool:
+    for tensor in tensors:  # noqa: SIM110 (a generator costs a hundredth of a small call)
+        if getattr(tensor, "requires_grad", False):
+            return True
+    return False
 
 
 class FusedInteraction(torch.autograd.Function):
@@ -59,17 +65,21 @@ _apply = super(torch.autograd.Function, FusedInteraction).apply  # type: ignore[
 
 
 def fused_interaction(
-    problem: Problem, backend: str, sparse: bool, return_pairs: bool
+    problem: Problem, backend: str, resolved: str, sparse: bool, return_pairs: bool
 ) -> tuple[Tensor, ...]:
-    """y, then a and s if asked for. State is kept only when a backward can follow."""
+    """y, then a and s if asked for. State is kept only when a backward can follow.
+
+    `resolved` names the kernel. A traced graph keeps `backend`, for it may move to another device.
+    """
     fields: Any = (*problem,)  # torch 2.6 cannot trace a slice of a named tuple
     inputs = fields[:6]
-    save = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+    save = torch.is_grad_enabled() and _any_requires_grad(inputs)
     if forward_ad._current_level >= 0:  # an op would drop a tangent without a word
         raise NotImplementedError("the fused kernels have no jvp; use backend='reference'")
     if _is_traced(fields[:TENSOR_FIELDS]):
         return forward_op(*problem, backend, sparse, return_pairs, save)
-    kernel = checked_kernel(problem, backend)
+    check(problem, for_kernel=True)
+    kernel = backends.kernel(resolved)
     if save:
         return _apply((problem, kernel, backend, sparse, return_pairs), *inputs)
     return launch.forward(problem, kernel, return_pairs, False)

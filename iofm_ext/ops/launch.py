@@ -33,37 +33,30 @@ def _laid_out(problem: Problem) -> Problem:
 
 
 def _has_pairs(problem: Problem) -> bool:
-    batch, fields, _, _ = problem.sizes
-    return batch > 0 and fields > 1
+    shape = (problem.embeddings if problem.index is None else problem.index).shape
+    return shape[0] > 0 and shape[1] > 1
 
 
 def state_bytes(problem: Problem, kernel: Kernel) -> int:
     return kernel.state_bytes(problem) if _has_pairs(problem) else 0
 
 
-@functools.cache
-def _nothing(device: torch.device) -> Tensor:
-    return torch.empty(0, device=device)
-
-
 def empty_outputs(problem: Problem, kernel: Kernel, return_pairs: bool, save: bool) -> Outputs:
-    """Outputs that nobody asked for are None."""
     batch, fields, _, _ = problem.sizes
     empty = problem.embeddings.new_empty
-    attention: Any = None
-    pair_scores: Any = None
+    attention = pair_scores = state = None
     if return_pairs:
         wide = accumulation_dtype(problem.embeddings.dtype)
         attention, pair_scores = (empty(batch, pair_count(fields), dtype=wide) for _ in range(2))
-    state: Any = empty(state_bytes(problem, kernel), dtype=torch.uint8) if save else None
+    if save:
+        state = empty(state_bytes(problem, kernel), dtype=torch.uint8)
     return Outputs(empty(batch), attention, pair_scores, state)
 
 
 def forward(problem: Problem, kernel: Kernel, return_pairs: bool, save: bool) -> Outputs:
     outputs = empty_outputs(problem, kernel, return_pairs, save)
     if _has_pairs(problem):
-        nothing = _nothing(problem.embeddings.device)
-        kernel.forward(_laid_out(problem), Outputs(*[nothing if x is None else x for x in outputs]))
+        kernel.forward(_laid_out(problem), outputs)
     else:
         outputs.scores.zero_()
     return outputs
@@ -83,9 +76,12 @@ def backward(
 def input_gradients(problem: Problem, gradients: Gradients, sparse: bool) -> tuple[Tensor, ...]:
     """A kernel's gradients in the dtype and shape of the six inputs."""
     dtype = problem.embeddings.dtype
-    slots, *parameters = [g if g.dtype is dtype else g.to(dtype) for g in gradients[:6]]
+    tensors: tuple[Tensor, ...] = gradients[:6]
+    if dtype.itemsize == 2:
+        tensors = tuple(gradient.to(dtype) for gradient in tensors)
     if problem.index is None:
-        return slots, *parameters
+        return tensors
+    slots, *parameters = tensors
     shape, rows = problem.embeddings.shape, gradients.rows
     if rows is None:
         index, slots = problem.index.flatten(), slots.flatten(0, 1)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from iofm_ext.ops import launch
-from iofm_ext.ops.backends import checked_kernel
+from iofm_ext.ops.backends import kernel as kernel_named
+from iofm_ext.ops.backends import resolve
 from iofm_ext.ops.native import empty_gradients
-from iofm_ext.ops.problem import TENSOR_FIELDS, Outputs, Problem, check_tensor
+from iofm_ext.ops.problem import TENSOR_FIELDS, Kernel, Problem, check, check_source, check_tensor
 
 _PROBLEM = (
     "Tensor embeddings, Tensor input_aware, Tensor output_aware, Tensor weight, Tensor bias, "
@@ -31,31 +32,36 @@ forward_op = torch.ops.iofm.forward.default
 backward_op = torch.ops.iofm.backward.default
 
 
-def _all_tensors(outputs: Outputs) -> tuple[Tensor, ...]:
-    return tuple(outputs.scores.new_empty(0) if output is None else output for output in outputs)
+def _checked_kernel(problem: Problem, backend: str) -> Kernel:
+    check_source(problem.embeddings, problem.index)
+    check(problem, for_kernel=True)
+    name = resolve(backend, problem.embeddings.device, problem.embeddings.dtype)
+    if name == "reference":
+        raise RuntimeError(f"no fused kernel runs on {problem.embeddings.device}")
+    return kernel_named(name)
 
 
 @torch.library.impl("iofm::forward", "default")
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     *fields, backend, _, return_pairs, save = arguments
     problem = Problem(*fields)
-    kernel = checked_kernel(problem, backend)
-    return _all_tensors(launch.forward(problem, kernel, return_pairs, save))
+    kernel = _checked_kernel(problem, backend)
+    return (*launch.forward(problem, kernel, return_pairs, save).without_none(),)
 
 
 @torch.library.register_fake("iofm::forward")
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     *fields, backend, _, return_pairs, save = arguments
     problem = Problem(*fields)
-    kernel = checked_kernel(problem, backend)
-    return _all_tensors(launch.empty_outputs(problem, kernel, return_pairs, save))
+    kernel = _checked_kernel(problem, backend)
+    return (*launch.empty_outputs(problem, kernel, return_pairs, save).without_none(),)
 
 
 @torch.library.impl("iofm::backward", "default")
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     *fields, backend, sparse, state, grad_scores = arguments
     problem = Problem(*fields)
-    kernel = checked_kernel(problem, backend)
+    kernel = _checked_kernel(problem, backend)
     dtype, device = problem.embeddings.dtype, problem.embeddings.device
     check_tensor("grad_scores", grad_scores, problem.sizes[:1], dtype, device)
     if state.numel() == 0:  # a graph that was exported under no_grad kept nothing

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterable
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from iofm_ext.ops.dropout import drop_threshold
-from iofm_ext.ops.problem import DTYPES, Gradients, Problem, pair_count
+from iofm_ext.ops.problem import DTYPES, Gradients, Problem
 from iofm_ext.version import __version__
 
 
@@ -28,29 +27,16 @@ def load(name: str) -> ModuleType:
     return module
 
 
-def addresses(tensors: Iterable[Tensor | None]) -> tuple[int, ...]:
-    """Null for None and for an empty tensor."""
-    return tuple([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-
-
-def pack(problem: Problem) -> tuple[float, ...]:
-    batch, fields, embed, hidden = problem.sizes
+def pack(problem: Problem) -> tuple[object, ...]:
     embeddings = problem.embeddings
-    return (
-        DTYPES.index(embeddings.dtype),
-        *(batch, fields, pair_count(fields), embed, hidden, embeddings.shape[0]),
-        *addresses(
-            (embeddings, problem.index, problem.values, problem.mask, *problem[1:6], problem.seed)
-        ),
-        problem.temperature,
-        1 / (1 - problem.dropout),
-        drop_threshold(problem.dropout),
-        problem.shared_dropout,
-    )
+    dtype, rows = DTYPES.index(embeddings.dtype), embeddings.shape[0]
+    return problem, problem.sizes, dtype, rows, drop_threshold(problem.dropout)
 
 
 def empty_gradients(problem: Problem) -> Gradients:
     """For a problem that is contiguous."""
+    if problem.index is None:
+        return Gradients(*map(torch.empty_like, problem[:6]))
     per_slot = problem.embeddings.new_empty(*problem.sizes[:3])
     return Gradients(per_slot, *map(torch.empty_like, problem[1:6]))
 

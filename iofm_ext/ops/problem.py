@@ -1,7 +1,7 @@
 """The arguments of the interaction, their checks, and what a kernel must implement."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -46,12 +46,16 @@ TENSOR_FIELDS = 10  # the leading ones of a Problem
 
 
 class Outputs(NamedTuple):
-    """Uninitialised tensors for a kernel to fill. Those that nobody asked for are empty."""
+    """Uninitialised tensors for a kernel to fill. Those that nobody asked for are None."""
 
     scores: Tensor  # y [B]
-    attention: Tensor  # a [B, l] in the accumulation dtype; 0 at dead pairs
-    pair_scores: Tensor  # s, likewise
-    state: Tensor  # uint8 [Kernel.state_bytes], in the kernel's own layout
+    attention: Any  # a [B, l] in the accumulation dtype; 0 at dead pairs
+    pair_scores: Any  # s, likewise
+    state: Any  # uint8 [Kernel.state_bytes], in the kernel's own layout
+
+    def without_none(self) -> "Outputs":
+        """With an empty tensor in place of each None."""
+        return Outputs._make(self.scores.new_empty(0) if x is None else x for x in self)
 
 
 class Gradients(NamedTuple):
@@ -84,7 +88,7 @@ class Kernel(Protocol):
 def check_dimensions(name: str, tensor: Tensor, layout: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dim() != layout.count(",") + 1:
+    if tensor.ndim != layout.count(",") + 1:
         raise ValueError(f"{name} must have shape {layout}, not {list(tensor.shape)}")
 
 
@@ -101,13 +105,30 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}, but the embeddings are on {device}")
 
 
-def check(problem: Problem) -> None:
-    """Raises an error that names the first argument that does not fit."""
-    if problem.index is None:
-        check_dimensions("embeddings", problem.embeddings, "[B, m, k]")
+def check_source(embeddings: Tensor, index: Tensor | None) -> None:
+    """The arguments from which B, m and k are read. `check` relies on them."""
+    if index is None:
+        check_dimensions("embeddings", embeddings, "[B, m, k]")
     else:
-        check_dimensions("table", problem.embeddings, "[N, k]")
-        check_dimensions("index", problem.index, "[B, m]")
+        check_dimensions("table", embeddings, "[N, k]")
+        check_dimensions("index", index, "[B, m]")
+
+
+def check_index(problem: Problem) -> None:
+    """What a gather from the table relies on."""
+    table, index, values = problem.embeddings, problem.index, problem.values
+    assert index is not None
+    check_tensor("index", index, index.shape, torch.int64, table.device)
+    if table.shape[0] == 0:
+        raise ValueError("table must have at least one row")
+    if values is not None:  # under autocast its dtype is free
+        check_tensor(
+            "values", values, index.shape, getattr(values, "dtype", table.dtype), table.device
+        )
+
+
+def check(problem: Problem, for_kernel: bool = False) -> None:
+    """Raises an error that names the first argument that does not fit."""
     check_dimensions("weight", problem.weight, "[t, k]")
     dtype, device = problem.embeddings.dtype, problem.embeddings.device
     if dtype not in DTYPES:
@@ -122,9 +143,7 @@ def check(problem: Problem) -> None:
     check_tensor("bias", problem.bias, (hidden,), dtype, device)
     check_tensor("projection", problem.projection, (hidden,), dtype, device)
     if problem.index is not None:
-        check_tensor("index", problem.index, (batch, fields), torch.int64, device)
-        if problem.embeddings.shape[0] == 0:
-            raise ValueError("table must have at least one row")
+        check_index(problem)
     if problem.mask is not None:
         check_tensor("mask", problem.mask, (batch, fields), torch.bool, device)
     if problem.values is not None:
@@ -135,11 +154,7 @@ def check(problem: Problem) -> None:
         raise ValueError(f"temperature must be positive and finite, not {problem.temperature}")
     if not 0 <= problem.dropout < 1:
         raise ValueError(f"dropout must be at least 0 and less than 1, not {problem.dropout}")
-
-
-def check_kernel_limits(problem: Problem) -> None:
-    _, fields, embed, hidden = problem.sizes
-    if fields > MAX_FIELDS or embed > MAX_WIDTH or hidden > MAX_WIDTH:
+    if for_kernel and (fields > MAX_FIELDS or embed > MAX_WIDTH or hidden > MAX_WIDTH):
         raise ValueError(
             f"the kernels take up to {MAX_FIELDS} fields, and embedding and attention sizes up to "
             f"{MAX_WIDTH}; embeddings and weight give m={fields}, k={embed} and t={hidden}"

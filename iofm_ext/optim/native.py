@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from iofm_ext.ops.native import addresses, load
+from iofm_ext.ops.native import load
 from iofm_ext.optim.rule import Rule, Target
 
 _module = load("_iofm_cpu")
@@ -35,4 +35,5 @@ def catch_up(rule: Rule, targets: list[Target], rows: Tensor | None) -> None:
 def _describe(target: Target) -> tuple[int, ...]:
     param = target.param
     rows = param.shape[0] if param.dim() else 1
-    return (*addresses(target), rows, param.numel(), param.dtype is torch.float64)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in target]
+    return (*addresses, rows, param.numel(), param.dtype is torch.float64)

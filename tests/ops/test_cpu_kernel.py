@@ -116,6 +116,15 @@ def test_nothing_leaks_from_a_panels_dead_slots(target):
     assert_identical(evaluate(case, inputs, "cpu"), expected)
 
 
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_fields_that_are_the_same_in_every_row(target, dropout):
+    case = Case(200, 6, 48, 64, absent=0.2, dropout=dropout, table_rows=90)
+    inputs = inputs_on(target, case, torch.float64)
+    inputs["index"][:, [0, 2, 3]] = torch.tensor([7, 8, 7])
+    inputs["index"][:, 5] = -1
+    torch.testing.assert_close(*(evaluate(case, inputs, name) for name in ("cpu", "reference")))
+
+
 @pytest.mark.parametrize("batch", [5, 93, 1000])
 def test_equal_rows_get_equal_scores(target, batch):
     inputs = inputs_on(target, Case(1, 7, 24, 13))

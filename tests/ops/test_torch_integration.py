@@ -113,6 +113,13 @@ def test_autocast(target, dtype):
     assert all(gradient.dtype == torch.float32 and gradient.any() for gradient in gradients)
 
 
+def test_autocast_names_a_bad_index():
+    inputs = inputs_on(Target("cpu"), Case(9, 4, 6, 5, table_rows=7))
+    table, *parameters = leaves(inputs)
+    with torch.autocast("cpu"), pytest.raises(TypeError, match="index must have dtype"):
+        table_interaction(table, inputs["index"].float(), *parameters)
+
+
 def test_a_second_derivative_raises(target):
     tensors = leaves(inputs_on(target, SMALL))
     scores = interaction(*tensors, backend=target.backend).sum()

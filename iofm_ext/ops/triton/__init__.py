@@ -56,7 +56,9 @@ def _run(launches: Iterator[Launch], tensor: Tensor) -> None:
 
 def forward(problem: Problem, outputs: Outputs) -> None:
     card = _card(problem.embeddings.device)
-    _run(forward_launches(problem, outputs, card, tf32_allowed()), problem.embeddings)
+    _run(
+        forward_launches(problem, outputs.without_none(), card, tf32_allowed()), problem.embeddings
+    )
 
 
 def backward(problem: Problem, state: Tensor, grad_scores: Tensor) -> Gradients:
