@@ -108,7 +108,7 @@ void run_forward(const Problem& problem, const Outputs& outputs, const std::stri
   Arena arena;
   const int useful = useful_threads(problem, threads);
   const Loops<T> loops = find_loops<T>(instruction_set);
-  const Plan plan = choose_plan<T>(problem, useful, loops.list_slots, arena);
+  const Plan plan = choose_plan<T>(problem, loops, useful, arena);
   const Call<T> call = prepare<T>(problem, plan, loops, useful, arena);
   if (outputs.state) *State<T>(outputs.state, problem).plan = plan;
   const int parts = int(std::min<int64_t>(useful, call.tiles()));

@@ -10,8 +10,28 @@ namespace iofm::cpu {
 namespace {
 
 template <typename T>
+void fill(T* target, T value, int count) {
+  int i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) store(target + i, splat<Vec<T>>(value));
+  store_first(target + i, splat<Vec<T>>(value), count - i);
+}
+
+template <typename T>
 void add(T* target, const T* source, int64_t count) {
   for (int64_t i = 0; i < count; ++i) target[i] += source[i];
+}
+
+template <typename T>
+void scale_rows(const T* const* rows, const T* scales, int count, int embed, T* target,
+                int target_width) {
+  const int whole = embed - embed % kLanes<T>, rest = embed - whole;
+  for (int row = 0; row < count; ++row, target += target_width) {
+    const T *source = rows[row], scale = scales ? scales[row] : T(1);
+    for (int i = 0; i < whole; i += kLanes<T>) store(target + i, scale * load(source + i));
+    if (!rest) continue;
+    const Vec<T> last = scale * load_first(source + whole, rest);
+    target_width > embed ? store(target + whole, last) : store_first(target + whole, last, rest);
+  }
 }
 
 template <typename T>
@@ -37,7 +57,9 @@ Loops<T> loops() {
           empty_buckets<T>,
           attend<T>,
           differentiate_attention<T>,
+          fill<T>,
           add<T>,
+          scale_rows<T>,
           scale_and_dot<T>};
 }
 

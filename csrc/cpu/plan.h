@@ -95,9 +95,9 @@ double live_share(const Problem& problem) {
 
 // The share of repeats among the table rows of the batch's first few samples.
 template <typename T>
-double row_repeats(const Problem& problem, int samples, Arena& arena) {
+double row_repeats(const Problem& problem, const Loops<T>& loops, int samples, Arena& arena) {
   samples = int(std::min<int64_t>(samples, problem.batch));
-  Tile<T> tile(problem, problem.embed, samples, true, nullptr, arena);
+  Tile<T> tile(problem, loops, samples, true, arena);
   tile.load(0, samples);
   int repeats = 0;
   for (int field = 0; field < problem.fields; ++field) repeats += tile.repeats(field);
@@ -106,10 +106,10 @@ double row_repeats(const Problem& problem, int samples, Arena& arena) {
 
 // Distinct items for each live slot of the first tile, judged on some of its pairs.
 template <typename T>
-double distinct_share(const Problem& problem, int tile_samples, ListSlots list_slots,
+double distinct_share(const Problem& problem, const Loops<T>& loops, int tile_samples,
                       Arena& arena) {
   const int samples = int(std::min<int64_t>(tile_samples, problem.batch));
-  Tile<T> tile(problem, problem.embed, samples, true, list_slots, arena);
+  Tile<T> tile(problem, loops, samples, true, arena);
   Listing listing{arena.take<Item>(samples + kPack), arena.take<int32_t>(samples)};
   tile.load(0, samples);
   int64_t live = 1, distinct = 1;
@@ -123,7 +123,7 @@ double distinct_share(const Problem& problem, int tile_samples, ListSlots list_s
 }
 
 template <typename T>
-Plan choose_plan(const Problem& problem, int threads, ListSlots list_slots, Arena& arena) {
+Plan choose_plan(const Problem& problem, const Loops<T>& loops, int threads, Arena& arena) {
   const int row_numbers = problem.fields * round_up(problem.embed, kPack);
   const auto tile_of = [&](int samples) {
     return balanced_tile(problem, threads, round_up(std::max(samples, 1), kPack));
@@ -144,7 +144,7 @@ Plan choose_plan(const Problem& problem, int threads, ListSlots list_slots, Aren
   }
   if (!problem.index || problem.batch == 1) return plan;
 
-  const double repeats = row_repeats<T>(problem, 64, arena);
+  const double repeats = row_repeats<T>(problem, loops, 64, arena);
   plan.merge_rows = repeats > 0.1;
   // Larger tiles repeat more; the wider the network, the less it matters that they miss the cache.
   const int large =
@@ -154,7 +154,7 @@ Plan choose_plan(const Problem& problem, int threads, ListSlots list_slots, Aren
   const double least =
       (item_cycles(problem) - affordable) / saved;  // the share of repeats that pays
   if (least < 1 && repeats > least / 4 &&
-      (least < 0.03 || 1 - distinct_share<T>(problem, large, list_slots, arena) > least)) {
+      (least < 0.03 || 1 - distinct_share<T>(problem, loops, large, arena) > least)) {
     return {large, true, true, false};
   }
   return plan;

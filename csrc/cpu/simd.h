@@ -64,6 +64,29 @@ inline void store(T* target, V vector) {
   *reinterpret_cast<Unaligned*>(target) = vector;
 }
 
+// Fewer lanes than a whole vector; memory past them is not touched, and a load gives zeros there.
+template <typename T>
+inline Vec<T> load_first(const T* source, int count) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1 << count) - 1, source);
+#endif
+  Vec<T> vector{};
+  IOFM_UNROLL for (int lane = 0; lane < kLanes<T> - 1; ++lane) {
+    if (lane < count) vector[lane] = source[lane];
+  }
+  return vector;
+}
+
+template <typename T>
+inline void store_first(T* target, Vec<T> vector, int count) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, (1 << count) - 1, vector);
+#endif
+  IOFM_UNROLL for (int lane = 0; lane < kLanes<T> - 1; ++lane) {
+    if (lane < count) target[lane] = vector[lane];
+  }
+}
+
 template <typename T>
 inline void add_to(T* target, Vec<T> vector) {
   store(target, load(target) + vector);

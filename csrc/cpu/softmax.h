@@ -88,11 +88,14 @@ void differentiate_attention(const Network<T>& network, int pairs, int samples, 
   for_each_column<T>(samples, [&](auto zero, int sample) {
     using V = decltype(zero);
     const auto mean_above = [&](V base) {
-      V mean = zero;
-      for (int slot = sample; slot < slots; slot += samples) {
-        mean += load_as<V>(attention + slot) * (load_as<V>(pair_scores + slot) - base);
-      }
-      return mean;
+      V sums[4] = {};  // one chain of additions would wait on itself
+      for_each_chunk<4>(pairs, [&](auto count, int pair) IOFM_ALWAYS_INLINE {
+        IOFM_UNROLL for (int i = 0; i < decltype(count)::value; ++i) {
+          const int slot = (pair + i) * samples + sample;
+          sums[i] += load_as<V>(attention + slot) * (load_as<V>(pair_scores + slot) - base);
+        }
+      });
+      return (sums[0] + sums[1]) + (sums[2] + sums[3]);
     };
     // s - y cancels when the s are alike, so the mean is taken out twice.
     const V mean = mean_above(zero), remainder = mean_above(mean);

@@ -12,6 +12,11 @@
 
 namespace iofm::cpu {
 
+template <typename T>
+void prefetch(const T* numbers, int count) {
+  for (int i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(numbers + i, 0, 2);
+}
+
 // Whether the field at a place in the batch's [B, m] is present.
 template <typename T>
 bool is_present(const Problem& problem, int64_t at) {
@@ -33,20 +38,20 @@ template <typename T>
 class Tile {
  public:
   // With `merge`, the samples that hold the same table row and value in a field share one row.
-  Tile(const Problem& problem, int width, int samples, bool merge, ListSlots list_slots,
-       Arena& arena)
+  Tile(const Problem& problem, const Loops<T>& loops, int samples, bool merge, Arena& arena)
       : problem_(problem),
-        list_slots_(list_slots),
-        width_(width),
+        loops_(loops),
+        width_(round_up(problem.embed, loops.lanes)),
         capacity_(round_up(samples, kPack)),
         merge_(merge) {
-    const int capacity = capacity_, most_rows = capacity * problem.fields;
+    const int width = width_, capacity = capacity_, most_rows = capacity * problem.fields;
     rows_ = arena.take<const T*>(most_rows + 1) + 1;
     T* zero_row = arena.take<T>(width);
     std::fill_n(zero_row, width, T(0));
     rows_[kAbsent] = zero_row;
     row_of_ = arena.take<int32_t>(most_rows);
-    origins_ = arena.take<int64_t>(most_rows);
+    table_rows_ = arena.take<int64_t>(most_rows);
+    values_ = problem.values ? arena.take<T>(most_rows) : nullptr;
     const bool copies = problem.values || width != problem.embed;
     copied_rows_ = copies ? arena.take<T>(int64_t(most_rows) * width) : nullptr;
     nan_row_ = arena.take<T>(width);
@@ -68,7 +73,8 @@ class Tile {
   void load(int64_t first_sample, int samples) {
     first_sample_ = first_sample;
     samples_ = samples;
-    find_rows();
+    problem_.index ? find_table_rows() : find_dense_rows();
+    if (copied_rows_) copy_rows();
     for (int sample = 0; sample_keys_ && sample < round_up(samples, kPack); ++sample) {
       sample_keys_[sample] = dropout_sample_key(*problem_.seed, first_sample + sample);
     }
@@ -76,11 +82,9 @@ class Tile {
 
   int repeats(int field) const { return repeats_[field]; }
   int row_count() const { return row_count_; }
-  // Where in the batch's [B, m] a row first stands.
-  int64_t origin(int row) const { return origins_[row]; }
-  T value(int64_t at) const {
-    return problem_.values ? static_cast<const T*>(problem_.values)[at] : T(1);
-  }
+  // For each row of the table form: where it lies in the table, and its value unless all are 1.
+  const int64_t* table_rows() const { return table_rows_; }
+  const T* values() const { return values_; }
 
   Items<T> items(const Listing& listing) const {
     return {listing.items, listing.count, rows_, sample_keys_};
@@ -134,8 +138,8 @@ class Tile {
  private:
   int list_pair(int pair, int i, int j, bool with_dead, Item* items) const {
     const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
-    return list_slots_(first, second, pair, with_dead ? round_up(samples_, kPack) : samples_,
-                       with_dead, items);
+    return loops_.list_slots(first, second, pair, with_dead ? round_up(samples_, kPack) : samples_,
+                             with_dead, items);
   }
 
   // Whether all samples hold the same row in a field, as the context does in ranking.
@@ -160,6 +164,7 @@ class Tile {
   // themselves, which costs work and changes no result. No loop branches or waits on its own
   // stores.
   void list_distinct_pair(int pair, int i, int j, int32_t* item_of, Listing& listing) {
+    if (!hashed_) hash_rows();
     const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
     const uint32_t *first_hash = row_hashes_ + i * capacity_,
                    *second_hash = row_hashes_ + j * capacity_;
@@ -198,33 +203,36 @@ class Tile {
     }
   }
 
-  int read_row(int row, int64_t at) {
-    const int embed = problem_.embed;
-    const int64_t source_row = problem_.index ? problem_.index[at] : at;
-    const bool outside = problem_.index && source_row >= problem_.table_rows;
-    const T* source =
-        outside ? nan_row_ : static_cast<const T*>(problem_.embeddings) + source_row * embed;
-    if (copied_rows_) {
-      T* copy = copied_rows_ + int64_t(row) * width_;
-      const T scale = value(at);
-      for (int column = 0; column < embed; ++column) copy[column] = scale * source[column];
-      std::fill(copy + embed, copy + width_, T(0));
-      source = copy;
+  // Dense rows are numbered as they lie in [B, m], absent ones too.
+  void find_dense_rows() {
+    const int fields = problem_.fields, samples = samples_, embed = problem_.embed;
+    const uint8_t* mask = problem_.mask ? problem_.mask + first_sample_ * fields : nullptr;
+    const T* source = static_cast<const T*>(problem_.embeddings) + first_sample_ * fields * embed;
+    row_count_ = samples * fields;
+    for (int row = 0; row < row_count_; ++row, source += embed) {
+      rows_[row] = source;
+      prefetch(mask && !mask[row] ? nan_row_ : source, embed);
     }
-    for (int column = 0; column < embed; column += 64 / sizeof(T)) {
-      __builtin_prefetch(source + column, 0, 2);
+    present_count_ = 0;
+    for (int field = 0; field < fields; ++field) {
+      int32_t* row_of = row_of_ + field * capacity_;
+      int absent = 0;
+      for (int b = 0, row = field; b < samples; ++b, row += fields) {
+        const int missing = mask && !mask[row];
+        row_of[b] = row | -missing;
+        absent += missing;
+      }
+      std::fill(row_of + samples, row_of + round_up(samples, kPack), kAbsent);
+      present_count_ += samples - absent;
     }
-    origins_[row] = at;
-    rows_[row] = source;
-    return row;
   }
 
-  // Dense rows are numbered as they lie in [B, m], and table rows field by field.
-  void find_rows() {
+  // Table rows are numbered field by field.
+  void find_table_rows() {
     const int fields = problem_.fields, samples = samples_;
+    const T* values = static_cast<const T*>(problem_.values);
     if (merge_) std::fill_n(buckets_, 1 << hash_bits_, -1);
-    present_count_ = 0;
-    row_count_ = problem_.index ? 0 : samples * fields;
+    row_count_ = present_count_ = 0;
     for (int field = 0; field < fields; ++field) {
       int32_t *present = present_, *row_of = row_of_ + field * capacity_;
       const int64_t first = first_sample_ * fields + field;
@@ -237,36 +245,59 @@ class Tile {
       present_count_ += count;
       const int field_start = row_count_;
       for (int n = 0; n < count; ++n) {
-        const int b = present[n];
-        const int64_t at = first + b * fields;
-        row_of[b] = merge_ ? merge_row(at, field_start)
-                           : read_row(problem_.index ? row_count_++ : b * fields + field, at);
+        const int64_t at = first + present[n] * fields, index = problem_.index[at];
+        const T value = values ? values[at] : T(1);
+        row_of[present[n]] = merge_ ? merge_row(index, value, field_start) : add_row(index, value);
       }
       if (!merge_) continue;
-      uint32_t* hashes = row_hashes_ + field * capacity_;
-      for (int b = 0; b < samples; ++b) hashes[b] = mix_bits(uint32_t(row_of[b]));
       first_rows_[field + 1] = row_count_;
       repeats_[field] = count - (row_count_ - field_start);
     }
+    hashed_ = false;
+  }
+
+  int add_row(int64_t index, T value) {
+    const T* table = static_cast<const T*>(problem_.embeddings);
+    const T* source = index < problem_.table_rows ? table + index * problem_.embed : nan_row_;
+    prefetch(source, problem_.embed);
+    rows_[row_count_] = source;
+    table_rows_[row_count_] = index;
+    if (values_) values_[row_count_] = value;
+    return row_count_++;
   }
 
   // Buckets that hold a row of an earlier field count as empty.
-  int merge_row(int64_t at, int field_start) {
-    const int64_t* index = problem_.index;
-    const float rounded_value = value(at);
+  int merge_row(int64_t index, T value, int field_start) {
+    const float rounded_value = value;
     uint32_t value_bits;
     std::memcpy(&value_bits, &rounded_value, sizeof value_bits);
     size_t bucket =
-        (index[at] + (uint64_t(value_bits) << 20)) * 0x9e3779b97f4a7c15u >> (64 - hash_bits_);
-    for (; buckets_[bucket] >= field_start; bucket = (bucket + 1) & ((1 << hash_bits_) - 1)) {
-      const int64_t other = origins_[buckets_[bucket]];
-      if (index[other] == index[at] && value(other) == value(at)) return buckets_[bucket];
+        (index + (uint64_t(value_bits) << 20)) * 0x9e3779b97f4a7c15u >> (64 - hash_bits_);
+    for (int row; (row = buckets_[bucket]) >= field_start;
+         bucket = (bucket + 1) & ((1 << hash_bits_) - 1)) {
+      if (table_rows_[row] == index && (!values_ || values_[row] == value)) return row;
     }
-    return buckets_[bucket] = read_row(row_count_++, at);
+    return buckets_[bucket] = add_row(index, value);
+  }
+
+  void copy_rows() {
+    loops_.scale_rows(rows_, values_, row_count_, problem_.embed, copied_rows_, width_);
+    for (int row = 0; row < row_count_; ++row) rows_[row] = copied_rows_ + int64_t(row) * width_;
+  }
+
+  // Only a search for repeated pairs needs these.
+  void hash_rows() {
+    for (int field = 0; field < problem_.fields; ++field) {
+      const int32_t* row_of = row_of_ + field * capacity_;
+      uint32_t* hashes = row_hashes_ + field * capacity_;
+      for (int b = 0, samples = samples_; b < samples; ++b)
+        hashes[b] = mix_bits(uint32_t(row_of[b]));
+    }
+    hashed_ = true;
   }
 
   const Problem& problem_;
-  const ListSlots list_slots_;
+  const Loops<T>& loops_;
   const int width_, capacity_;
   const bool merge_;
   int64_t first_sample_ = 0;
@@ -275,10 +306,12 @@ class Tile {
   const T** rows_;
   T *copied_rows_, *nan_row_;
   uint32_t* sample_keys_;
-  int32_t* row_of_;   // [m, capacity]
-  int32_t* present_;  // [capacity]: the samples in which one field is present
-  int64_t* origins_;  // [rows]
+  int32_t* row_of_;      // [m, capacity]
+  int32_t* present_;     // [capacity]: the samples in which one field is present
+  int64_t* table_rows_;  // [rows]
+  T* values_;            // [rows]
   // Only with `merge`.
+  bool hashed_ = false;
   int32_t* buckets_ = nullptr;      // the rows of one field, by the hash of their index and value
   uint32_t* row_hashes_ = nullptr;  // [m, capacity]
   int32_t* repeats_ = nullptr;      // [m]: how many samples hold a row that an earlier one holds

@@ -100,16 +100,14 @@ struct Workspace {
   double* gated_ones;        // c = sum of g M, [t]
 };
 
-// Writes an item for each live slot of a pair, and returns their number. `with_dead` adds one for
-// each dead slot, with no row at all, for the other may hold a NaN. Reads and writes whole packs.
-using ListSlots = int (*)(const int32_t* first_rows, const int32_t* second_rows, int pair,
-                          int samples, bool with_dead, Item* items);
-
 // The loops, as compiled for one instruction set. Per-item arrays are padded to whole packs.
 template <typename T>
 struct Loops {
   int lanes;
-  ListSlots list_slots;
+  // Writes an item for each live slot of a pair, and returns their number. `with_dead` adds one for
+  // each dead slot, with no row at all, for the other may hold a NaN. Reads and writes whole packs.
+  int (*list_slots)(const int32_t* first_rows, const int32_t* second_rows, int pair, int samples,
+                    bool with_dead, Item* items);
   // z with its bits [packs, padded_hidden], and s. Each of the three may be null.
   void (*score_items)(const Network<T>&, const Items<T>&, const Workspace<T>&, T* logits,
                       uint16_t* bits, T* pair_scores);
@@ -130,7 +128,12 @@ struct Loops {
   void (*differentiate_attention)(const Network<T>&, int pairs, int samples, const T* attention,
                                   const T* pair_scores, const T* grad_scores, T* grad_logits,
                                   T* grad_pair_scores);
+  void (*fill)(T* target, T value, int count);
   void (*add)(T* target, const T* source, int64_t count);
+  // Copies the first k columns of rows, times their scales unless those are null. The target's rows
+  // are of k, which may be in place, or padded to whole vectors.
+  void (*scale_rows)(const T* const* rows, const T* scales, int count, int embed, T* target,
+                     int target_width);
   // Writes target = scale * source, and returns the dot product of source and weight.
   T (*scale_and_dot)(T* target, const T* source, T scale, const T* weight, int count);
 };

@@ -27,9 +27,7 @@ template <typename T>
 class Worker {
  protected:
   Worker(const Call<T>& call, bool merge_rows, Arena& arena)
-      : call_(call),
-        tile_(call.problem, call.network.width, call.plan.tile_samples, merge_rows,
-              call.loops.list_slots, arena) {
+      : call_(call), tile_(call.problem, call.loops, call.plan.tile_samples, merge_rows, arena) {
     const int capacity = call.plan.tile_samples;
     slot_logits_ = arena.take<T>(call.tile_slots());
     slot_scores_ = arena.take<T>(call.tile_slots());
@@ -59,6 +57,8 @@ class Worker {
       return call_.loops.score_panel(call_.network, panel_, workspace_, logits, bits, pair_scores);
     }
     for_each_listing(logits, [&](int first_slot, int slots, bool with_logits, bool with_scores) {
+      if (with_logits) prefetch(logits + first_slot, slots);
+      if (with_scores) prefetch(pair_scores + first_slot, slots);
       call_.loops.score_items(call_.network, tile_.items(listing_), workspace_,
                               with_logits ? item_logits_ : nullptr, bits,
                               with_scores ? item_scores_ : nullptr);
@@ -101,7 +101,7 @@ class Worker {
       } else if (listing_.count == slots) {
         (std::copy_n(arrays.by_item, slots, arrays.by_slot + first_slot), ...);
       } else {
-        (std::fill_n(arrays.by_slot + first_slot, slots, arrays.by_item[Listing::kDead]), ...);
+        (call_.loops.fill(arrays.by_slot + first_slot, arrays.by_item[Listing::kDead], slots), ...);
         for (int n = 0; n < listing_.count; ++n) {
           const int slot = listing_.items[n].slot(samples_);
           ((arrays.by_slot[slot] = arrays.by_item[n]), ...);
@@ -246,6 +246,7 @@ class BackwardWorker : Worker<T> {
     const int pairs = call_.problem.pairs;
     const int64_t first_sample = tile * call_.plan.tile_samples;
     const int samples = this->load(first_sample);
+    const T* attention = state_.attention + first_sample * pairs;
     const T* pair_scores = state_.kept_pair_scores(first_sample * pairs, pairs * samples_);
     if (!pair_scores) {
       this->score(nullptr, nullptr, slot_scores_);
@@ -253,8 +254,7 @@ class BackwardWorker : Worker<T> {
     }
     std::fill(std::copy_n(grad_scores_ + first_sample, samples, by_sample_), by_sample_ + samples_,
               T(0));
-    call_.loops.differentiate_attention(call_.network, pairs, samples_,
-                                        state_.attention + first_sample * pairs, pair_scores,
+    call_.loops.differentiate_attention(call_.network, pairs, samples_, attention, pair_scores,
                                         by_sample_, slot_logits_, slot_scores_);
     T* sums = padded_grad_rows_ ? padded_grad_rows_ : grad_rows;
     const int rows = tile_.row_count(), width = call_.network.width;
@@ -262,6 +262,8 @@ class BackwardWorker : Worker<T> {
     for (int row = 0; row < rows; ++row) grad_rows_[row] = sums + row * width;
     const uint16_t* bits = state_.bits + tile * call_.bit_words(call_.tile_slots());
     this->for_each_listing(true, [&](int first_slot, int slots, bool logits, bool scores) {
+      prefetch(attention + pairs * samples_ + first_slot, slots);
+      if (pair_scores != slot_scores_) prefetch(pair_scores + pairs * samples_ + first_slot, slots);
       const bool in_place = !listing_.distinct && listing_.count == slots && slots % kPack == 0;
       if (!in_place) collect(first_slot, slots, logits, scores);
       const T* grad_pair_scores = !scores    ? nullptr
@@ -322,18 +324,12 @@ class BackwardWorker : Worker<T> {
 
   void finish_rows(T* grad_rows, int64_t* table_rows) const {
     const Problem& problem = call_.problem;
-    const int embed = problem.embed, width = call_.network.width;
+    const int embed = problem.embed;
     for (int row = 0; table_rows && row < tile_.row_count(); ++row) {
-      table_rows[row] = std::min(problem.index[tile_.origin(row)], problem.table_rows - 1);
+      table_rows[row] = std::min(tile_.table_rows()[row], problem.table_rows - 1);
     }
     if (!padded_grad_rows_ && !problem.values) return;
-    for (int row = 0; row < tile_.row_count(); ++row) {
-      const T scale = problem.values ? tile_.value(tile_.origin(row)) : T(1);
-      const T* source = grad_rows_[row];
-      for (int column = 0; column < embed; ++column) {
-        grad_rows[row * embed + column] = scale * source[column];
-      }
-    }
+    call_.loops.scale_rows(grad_rows_, tile_.values(), tile_.row_count(), embed, grad_rows, embed);
   }
 
   const State<T> state_;
