@@ -2,10 +2,12 @@
 
 #include "cpu/interaction.h"
 
+#include <deque>
 #include <stdexcept>
 
+#include "cpu/backward_worker.h"
+#include "cpu/forward_worker.h"
 #include "cpu/parallel.h"
-#include "cpu/worker.h"
 
 namespace iofm::cpu {
 
@@ -112,8 +114,7 @@ void run_forward(const Problem& problem, const Outputs& outputs, const std::stri
   const Call<T> call = prepare<T>(problem, plan, loops, useful, arena);
   if (outputs.state) *State<T>(outputs.state, problem).plan = plan;
   const int parts = int(std::min<int64_t>(useful, call.tiles()));
-  std::vector<ForwardWorker<T>> workers;
-  workers.reserve(parts);
+  std::deque<ForwardWorker<T>> workers;
   for (int part = 0; part < parts; ++part) workers.emplace_back(call, outputs, arena);
   run_parts(parts, threads, [&](int part) {
     const int64_t end = share_start(call.tiles(), part + 1, parts);
@@ -125,7 +126,7 @@ void run_forward(const Problem& problem, const Outputs& outputs, const std::stri
 
 // Adds up one share of the workers' sums, in the workers' order, into the parameters' gradients.
 template <typename T>
-void finish_parameters(const Call<T>& call, const std::vector<BackwardWorker<T>>& workers, int part,
+void finish_parameters(const Call<T>& call, const std::deque<BackwardWorker<T>>& workers, int part,
                        const Gradients& gradients) {
   const Network<T>& network = call.network;
   const int parts = int(workers.size()), embed = network.embed, width = network.width;
@@ -166,8 +167,7 @@ int64_t run_backward(const Problem& problem, void* memory, const void* grad_scor
   const Call<T> call =
       prepare<T>(problem, *state.plan, find_loops<T>(instruction_set), useful, arena);
   const int parts = int(std::min<int64_t>(useful, call.tiles()));
-  std::vector<BackwardWorker<T>> workers;
-  workers.reserve(parts);
+  std::deque<BackwardWorker<T>> workers;
   for (int part = 0; part < parts; ++part) {
     workers.emplace_back(call, state, static_cast<const T*>(grad_scores), arena);
   }

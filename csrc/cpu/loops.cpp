@@ -2,7 +2,7 @@
 
 #include "cpu/backward.h"
 #include "cpu/forward.h"
-#include "cpu/listing.h"
+#include "cpu/list_slots.h"
 #include "cpu/panel.h"
 #include "cpu/softmax.h"
 

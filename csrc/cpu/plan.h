@@ -1,10 +1,10 @@
-// How a call is cut up: into tiles of samples for the threads, and each tile into groups of pairs.
+// How a call is cut up, into tiles of samples and groups of pairs, and which loops it takes.
 #pragma once
 
 #include <algorithm>
 
+#include "cpu/listing.h"
 #include "cpu/state.h"
-#include "cpu/tile.h"
 
 namespace iofm::cpu {
 
@@ -70,11 +70,14 @@ inline int balanced_tile(const Problem& problem, int threads, int most) {
   return tiles > 1 || samples > 4 * kPack ? round_up(samples, kPack) : samples;
 }
 
+// What a repeat saves. With dropout each copy still needs its own s.
+inline double repeat_cycles(const Problem& problem) {
+  return std::max(item_cycles(problem) - (problem.seed ? 8 + problem.embed : 0), 1.0);
+}
+
 // The share of a pair's slots that must be repeats for the search to pay.
 inline double least_repeats(const Problem& problem) {
-  // With dropout each copy of a repeat still needs its own s.
-  const double saved = item_cycles(problem) - (problem.seed ? 8 + problem.embed : 0);
-  return kRepeatSearchCycles / std::max(saved, 1.0);
+  return kRepeatSearchCycles / repeat_cycles(problem);
 }
 
 // The share of live slots, in some samples from all over the batch.
@@ -110,14 +113,14 @@ double distinct_share(const Problem& problem, const Loops<T>& loops, int tile_sa
                       Arena& arena) {
   const int samples = int(std::min<int64_t>(tile_samples, problem.batch));
   Tile<T> tile(problem, loops, samples, true, arena);
-  Listing listing{arena.take<Item>(samples + kPack), arena.take<int32_t>(samples)};
+  Listing<T> listing(problem, loops, tile, samples, samples, true, arena);
   tile.load(0, samples);
   int64_t live = 1, distinct = 1;
   for (int pair = 0; pair < problem.pairs; pair += std::clamp(problem.pairs / 6, 1, 29)) {
-    tile.list(pair, pair + 1, false, listing);
-    live += listing.count;
-    tile.list_distinct(pair, pair + 1, least_repeats(problem), listing);
-    distinct += listing.count;
+    listing.list(pair, pair + 1, false);
+    live += listing.items().count;
+    listing.list_distinct(pair, pair + 1, least_repeats(problem));
+    distinct += listing.items().count;
   }
   return double(distinct) / live;
 }
@@ -149,10 +152,9 @@ Plan choose_plan(const Problem& problem, const Loops<T>& loops, int threads, Are
   // Larger tiles repeat more; the wider the network, the less it matters that they miss the cache.
   const int large =
       tile_of(std::min({16384 * problem.hidden / row_numbers, (1 << 20) / problem.pairs, 4096}));
-  const double affordable = (std::min(items, panels) - kRepeatSearchCycles) / live;
-  const double saved = kRepeatSearchCycles / least_repeats(problem);
-  const double least =
-      (item_cycles(problem) - affordable) / saved;  // the share of repeats that pays
+  // The share of the live slots that must be repeats to beat the plan so far.
+  const double excess = live * item_cycles(problem) + kRepeatSearchCycles - std::min(items, panels);
+  const double least = excess / (live * repeat_cycles(problem));
   if (least < 1 && repeats > least / 4 &&
       (least < 0.03 || 1 - distinct_share<T>(problem, loops, large, arena) > least)) {
     return {large, true, true, false};

@@ -1,10 +1,9 @@
-// A range of samples: its embedding rows, and its slots listed as items.
+// A range of samples, and the embedding rows that they hold.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 #include <limits>
-#include <numeric>
 
 #include "cpu/arena.h"
 #include "dropout.h"
@@ -24,15 +23,6 @@ bool is_present(const Problem& problem, int64_t at) {
   return (problem.index[at] >= 0) &
          (!problem.values || static_cast<const T*>(problem.values)[at] != 0);
 }
-
-// The items of a range of pairs.
-struct Listing {
-  static constexpr int kDead = -1;
-  Item* items;
-  int32_t* item_of_slot;  // filled in only for a distinct listing; kDead at a dead slot
-  int count = 0;
-  bool distinct = false;  // an item may stand for several slots
-};
 
 template <typename T>
 class Tile {
@@ -61,13 +51,9 @@ class Tile {
     if (!merge) return;
     while ((1 << hash_bits_) < 8 * capacity) ++hash_bits_;
     buckets_ = arena.take<int32_t>(1 << hash_bits_);
-    claims_ = arena.take<uint16_t>(2 << hash_bits_);
-    row_hashes_ = arena.take<uint32_t>(most_rows);
-    item_led_by_ = arena.take<int32_t>(capacity + 1);
     repeats_ = arena.take<int32_t>(problem.fields);
     first_rows_ = arena.take<int32_t>(problem.fields + 1);
     first_rows_[0] = 0;
-    leaders_ = arena.take<int32_t>(capacity);
   }
 
   void load(int64_t first_sample, int samples) {
@@ -80,15 +66,19 @@ class Tile {
     }
   }
 
+  int samples() const { return samples_; }
+  // The row that each sample holds in a field, or kAbsent; padded to whole packs.
+  const int32_t* rows_in(int field) const { return row_of_ + field * capacity_; }
+  // With `merge`: how many samples hold a row that an earlier one holds, and where a field's rows
+  // start.
   int repeats(int field) const { return repeats_[field]; }
+  int first_row(int field) const { return first_rows_[field]; }
   int row_count() const { return row_count_; }
   // For each row of the table form: where it lies in the table, and its value unless all are 1.
   const int64_t* table_rows() const { return table_rows_; }
   const T* values() const { return values_; }
 
-  Items<T> items(const Listing& listing) const {
-    return {listing.items, listing.count, rows_, sample_keys_};
-  }
+  Items<T> items(const Item* list, int count) const { return {list, count, rows_, sample_keys_}; }
 
   Panel<T> panel() const {
     const int samples = round_up(samples_, kPack);
@@ -102,107 +92,7 @@ class Tile {
             sample_keys_};
   }
 
-  // An item for each live slot of the pairs [begin, end), or for every slot of their panel.
-  void list(int begin, int end, bool as_panel, Listing& listing) const {
-    int count = 0;
-    for_each_pair(begin, end, [&](int pair, int i, int j) {
-      count += list_pair(pair, i, j, as_panel, listing.items + count);
-    });
-    listing.count = count;
-    listing.distinct = false;
-  }
-
-  // An item for each distinct couple of rows of the pairs [begin, end). Needs `merge`. A pair is
-  // searched only if both its fields repeat in at least this share of the samples.
-  void list_distinct(int begin, int end, double least_repeats, Listing& listing) {
-    listing.count = 0;
-    listing.distinct = true;
-    for_each_pair(begin, end, [&](int pair, int i, int j) {
-      int32_t* item_of = listing.item_of_slot + (pair - begin) * samples_;
-      if (is_fixed(i) || is_fixed(j)) return list_beside_fixed(pair, i, j, item_of, listing);
-      if (std::min(repeats_[i], repeats_[j]) > least_repeats * samples_) {
-        return list_distinct_pair(pair, i, j, item_of, listing);
-      }
-      const int first_item = listing.count,
-                end_item = first_item + list_pair(pair, i, j, false, listing.items + first_item);
-      if (end_item - first_item == samples_) {
-        std::iota(item_of, item_of + samples_, first_item);
-      } else {
-        std::fill_n(item_of, samples_, Listing::kDead);
-        for (int n = first_item; n < end_item; ++n) item_of[listing.items[n].sample] = n;
-      }
-      listing.count = end_item;
-    });
-  }
-
  private:
-  int list_pair(int pair, int i, int j, bool with_dead, Item* items) const {
-    const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
-    return loops_.list_slots(first, second, pair, with_dead ? round_up(samples_, kPack) : samples_,
-                             with_dead, items);
-  }
-
-  // Whether all samples hold the same row in a field, as the context does in ranking.
-  bool is_fixed(int field) const { return samples_ > 1 && repeats_[field] == samples_ - 1; }
-
-  // The pair then has an item for each row of its other field, and needs no search.
-  void list_beside_fixed(int pair, int i, int j, int32_t* item_of, Listing& listing) const {
-    const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
-    const int other = is_fixed(i) ? j : i, begin = first_rows_[other], end = first_rows_[other + 1];
-    const int32_t* varying = row_of_ + other * capacity_;
-    const int samples = samples_, shift = listing.count - begin;
-    for (int b = 0; b < samples; ++b) item_of[b] = (varying[b] + shift) | varying[b] >> 31;
-    for (int row = begin; row < end; ++row) {
-      listing.items[shift + row] = {other == i ? row : first[0], other == j ? row : second[0], pair,
-                                    0};
-    }
-    listing.count += end - begin;
-  }
-
-  // Every sample writes its number at the hash of its two rows, and then follows the sample that it
-  // finds there, if that holds the same rows. The few that lose their place to other rows lead
-  // themselves, which costs work and changes no result. No loop branches or waits on its own
-  // stores.
-  void list_distinct_pair(int pair, int i, int j, int32_t* item_of, Listing& listing) {
-    if (!hashed_) hash_rows();
-    const int32_t *first = row_of_ + i * capacity_, *second = row_of_ + j * capacity_;
-    const uint32_t *first_hash = row_hashes_ + i * capacity_,
-                   *second_hash = row_hashes_ + j * capacity_;
-    const int samples = samples_, shift = 32 - hash_bits_ - 1, first_item = listing.count;
-    uint16_t* claims = claims_;
-    int32_t *item_led_by = item_led_by_ + 1, *leaders = leaders_;
-    for (int b = 0; b < samples; ++b) item_of[b] = (first_hash[b] + second_hash[b]) >> shift;
-    for (int b = 0; b < samples; ++b) claims[item_of[b]] = b;
-    for (int b = 0; b < samples; ++b) {
-      const int claimant = claims[item_of[b]];
-      const int same = ((first[claimant] ^ first[b]) | (second[claimant] ^ second[b])) == 0;
-      item_of[b] = (b + (-same & (claimant - b))) | (first[b] | second[b]) >> 31;  // or kDead
-    }
-    int count = 0;
-    for (int b = 0; b < samples; ++b) {
-      item_led_by[b] = first_item + count;
-      leaders[count] = b;
-      count += item_of[b] == b;
-    }
-    item_led_by[Listing::kDead] = Listing::kDead;
-    for (int b = 0; b < samples; ++b) item_of[b] = item_led_by[item_of[b]];
-    Item* items = listing.items + first_item;
-    for (int n = 0; n < count; ++n)
-      items[n] = {first[leaders[n]], second[leaders[n]], pair, leaders[n]};
-    listing.count += count;
-  }
-
-  template <typename Body>
-  void for_each_pair(int begin, int end, Body body) const {
-    const int fields = problem_.fields;
-    int i = 0, j = begin + 1;
-    for (; j >= fields; ++i) j -= fields - i - 2;
-    for (int pair = begin; pair < end; ++pair) {
-      body(pair, i, j);
-      if (++j == fields) j = ++i + 1;
-    }
-  }
-
   // Dense rows are numbered as they lie in [B, m], absent ones too.
   void find_dense_rows() {
     const int fields = problem_.fields, samples = samples_, embed = problem_.embed;
@@ -253,7 +143,6 @@ class Tile {
       first_rows_[field + 1] = row_count_;
       repeats_[field] = count - (row_count_ - field_start);
     }
-    hashed_ = false;
   }
 
   int add_row(int64_t index, T value) {
@@ -285,17 +174,6 @@ class Tile {
     for (int row = 0; row < row_count_; ++row) rows_[row] = copied_rows_ + int64_t(row) * width_;
   }
 
-  // Only a search for repeated pairs needs these.
-  void hash_rows() {
-    for (int field = 0; field < problem_.fields; ++field) {
-      const int32_t* row_of = row_of_ + field * capacity_;
-      uint32_t* hashes = row_hashes_ + field * capacity_;
-      for (int b = 0, samples = samples_; b < samples; ++b)
-        hashes[b] = mix_bits(uint32_t(row_of[b]));
-    }
-    hashed_ = true;
-  }
-
   const Problem& problem_;
   const Loops<T>& loops_;
   const int width_, capacity_;
@@ -311,13 +189,9 @@ class Tile {
   int64_t* table_rows_;  // [rows]
   T* values_;            // [rows]
   // Only with `merge`.
-  bool hashed_ = false;
-  int32_t* buckets_ = nullptr;      // the rows of one field, by the hash of their index and value
-  uint32_t* row_hashes_ = nullptr;  // [m, capacity]
-  int32_t* repeats_ = nullptr;      // [m]: how many samples hold a row that an earlier one holds
-  int32_t* first_rows_ = nullptr;   // [m + 1]: where each field's rows start
-  uint16_t* claims_ = nullptr;
-  int32_t *item_led_by_ = nullptr, *leaders_ = nullptr;
+  int32_t* buckets_ = nullptr;     // the rows of one field, by the hash of their index and value
+  int32_t* repeats_ = nullptr;     // [m]
+  int32_t* first_rows_ = nullptr;  // [m + 1]
 };
 
 }  // namespace iofm::cpu

@@ -4,10 +4,10 @@
 // one of two shapes, whether it comes from dense input or from a table:
 //
 // - As items. An item is two embedding rows and a pair. It stands for one live slot or, where a
-// batch
-//   repeats itself, for all slots that hold the same two rows.
+//   batch repeats itself, for all slots that hold the same two rows.
 // - As a panel: every slot, with the samples in a vector's lanes. That skips nothing, but it has no
-//   cost for each slot beyond the arithmetic, which decides where the network is narrow.
+//   cost for each slot beyond the arithmetic, which decides where the network is narrow. Backward
+//   takes a panel's slots as items, one for each.
 #pragma once
 
 #include <cstdint>
