@@ -63,11 +63,14 @@ def _paper_tables(data: str, preset: str, column: int, seeds: tuple[int, ...]) -
         """The preset was published for IOFM, so each rival may try other settings too."""
         l2 = presets.load(preset)["attention_l2"]
         rates = grid(learning_rate=[0.01, 0.05])
+        attention = grid(temperature=[10.0, 1.0], attention_l2=[l2, l2 / 10])
+        if label.startswith("IOFM") and data != "frappe":  # the only data with a whole recipe
+            return attention
         return {
             "DeepFM": rates,
             "NFM": rates,
-            "AFM": grid(attention_l2=[l2, l2 / 10]),
-            "IFM": grid(temperature=[10.0, 1.0], attention_l2=[l2, l2 / 10]),
+            "AFM": (*grid(attention_l2=[l2, l2 / 10]), {"learning_rate": 0.1}),
+            "IFM": attention,
         }.get(label, ({},))
 
     def row(label: str, x: float | None = None, **changes: Any) -> Row:

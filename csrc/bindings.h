@@ -7,7 +7,7 @@
 
 namespace iofm {
 
-// Null for None and for an empty tensor.
+// Null for None.
 template <typename T = void>
 T* address(pybind11::handle tensor) {
   if (tensor.is_none()) return nullptr;

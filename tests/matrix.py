@@ -119,6 +119,14 @@ class Matrix:
         assert_identical(evaluate(case, strided, target.backend), expected)
         assert_identical(evaluate(case, shifted, target.backend), expected)
 
+    def test_lazy_zeros_and_negations(self, target):
+        inputs = inputs_on(target, SMALL)
+        *others, projection = leaves = [inputs[name].requires_grad_() for name in INPUTS]
+        scores = interaction(*leaves, backend=target.backend)
+        negated = torch._neg_view(-projection)
+        assert torch.equal(interaction(*others, negated, backend=target.backend), scores)
+        assert not any(x.any() for x in torch.autograd.grad(scores.sgn().sum(), leaves))
+
     def test_inference_gives_the_training_scores(self, target):
         case = CASES["masked"]
         inputs = inputs_on(target, case)

@@ -22,7 +22,7 @@ class BackwardWorker : Worker<T> {
     std::fill_n(grad_rows_[kAbsent], network.width, T(0));
     if (network.groups) {
       const int64_t entries = network.groups << network.group_units;
-      workspace_.buckets = arena.take<T>(2 * entries * round_up(network.width, 64));
+      workspace_.buckets = arena.take<T>(2 * entries * round_up(network.width, kWidestSlice));
       workspace_.bucket_offsets = arena.take<uint32_t>(network.groups * kBucketBlockItems);
     } else {
       workspace_.by_item = arena.take<T>(block * network.stride);

@@ -16,6 +16,7 @@ namespace {
 
 // Backward keeps a slice of I and O and of their gradients in registers.
 constexpr int kSliceOfRow = kRegisters / 8;
+static_assert(kWidestSlice % (kSliceOfRow * kLanes<float>) == 0);
 
 template <typename T>
 class Buckets {

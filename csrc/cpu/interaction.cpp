@@ -163,6 +163,7 @@ int64_t run_backward(const Problem& problem, void* memory, const void* grad_scor
                      const std::string& instruction_set, int threads) {
   Arena arena;
   const State<T> state(memory, problem);
+  if (state.plan->tile_samples < 1) throw std::invalid_argument("state was not written by forward");
   const int useful = useful_threads(problem, threads);
   const Call<T> call =
       prepare<T>(problem, *state.plan, find_loops<T>(instruction_set), useful, arena);

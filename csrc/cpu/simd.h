@@ -139,7 +139,7 @@ inline Vec<T> select_lanes(unsigned bits, int first, Vec<T> vector) {
 #ifdef __AVX512F__
   if constexpr (sizeof(T) == 4) return _mm512_maskz_mov_ps(bits >> first, vector);
 #endif
-  const auto own_bits = 1 << lane_numbers<T, Int<T>>();
+  const Vec<T, Int<T>> own_bits = 1 << lane_numbers<T, Int<T>>();
   return (own_bits & Int<T>(bits >> first)) == own_bits ? vector : Vec<T>{};
 }
 

@@ -73,7 +73,8 @@ void attend(int pairs, int samples, T* logits, const T* pair_scores, T* scores) 
     }
     const V inverse = norm.total == zero ? zero : T(1) / norm.total;
     for (int slot = sample; slot < slots; slot += samples) {
-      store(logits + slot, load_as<V>(logits + slot) * inverse);
+      const V weight = load_as<V>(logits + slot);
+      store(logits + slot, weight == zero ? zero : weight * inverse);  // which may be NaN
     }
     store(scores + sample, score.total * inverse);
   });
@@ -102,10 +103,11 @@ void differentiate_attention(const Network<T>& network, int pairs, int samples, 
     const V grad_score = load_as<V>(grad_scores + sample);
     for (int slot = sample; slot < slots; slot += samples) {
       const V share = load_as<V>(attention + slot);
-      const V weight = share == zero ? zero : grad_score * share;  // dy may be NaN at a dead slot
+      const V weight = grad_score * share;
       const V centred = (load_as<V>(pair_scores + slot) - mean) - remainder;
-      store(grad_logits + slot, weight * centred * inverse_temperature);
-      store(grad_pair_scores + slot, weight * keep_scale);
+      // No NaN may reach a dead slot.
+      store(grad_logits + slot, share == zero ? zero : weight * centred * inverse_temperature);
+      store(grad_pair_scores + slot, share == zero ? zero : weight * keep_scale);
     }
   });
 }

@@ -16,7 +16,8 @@ struct Plan {
   bool as_panels;  // or else as items
 };
 
-// Tiles are whole packs of samples, unless each of at most this many threads has a single tile.
+// A call uses no more threads, for the state's size allows for each to have a tile that is not
+// whole packs of samples.
 constexpr int kMaxThreads = 256;
 
 // Past this many slots backward computes s again, which is cheap and saves a third of the state.

@@ -23,6 +23,7 @@ constexpr int kChunkRows = 32;
 // Or it sorts items into buckets, by the bits of a group of hidden units; see buckets.h.
 constexpr int kMostGroupUnits = 8;
 constexpr int kBucketBlockItems = 1024;
+constexpr int kWidestSlice = 64;  // columns, on any instruction set
 // In place of a row's number.
 constexpr int kAbsent = -1;
 
@@ -39,7 +40,7 @@ static constexpr Int round_up(Int value, int64_t multiple) {
 struct Item {
   int32_t first, second;  // rows of the tile
   int32_t pair;
-  int32_t sample;  // within the tile; of no use where the item stands for several
+  int32_t sample;  // within the tile; of no use in a listing of distinct items
 
   int slot(int samples) const { return pair * samples + sample; }
 };
@@ -91,7 +92,7 @@ struct Workspace {
   T* strips;             // a panel's rows, [m, samples, stride]
   uint32_t* unit_picks;  // [block_items / kChunkRows, padded_hidden]
   uint32_t* item_picks;  // [chunks of t, block_items]
-  T* buckets;  // two numbers for each pattern of each group and each column of round_up(k, 64)
+  T* buckets;  // two numbers for each pattern of each group and each column of whole slices
   uint32_t* bucket_offsets;  // [groups, kBucketBlockItems]
   T* const* grad_rows;       // one for each of the tile's rows, and for kAbsent
   T* grad_input_aware;       // [l, width]

@@ -18,6 +18,8 @@ from iofm_ext.ops.problem import (
 )
 from iofm_ext.ops.reference import gather, reference
 
+_FIELDS = Problem._fields
+
 
 def interaction(
     embeddings: Tensor,
@@ -100,26 +102,32 @@ def table_interaction(
 
 def _completed(problem: Problem) -> Problem:
     """With ones for a missing I or O, and a seed if there is dropout."""
-    embeddings, input_aware, output_aware, *others = problem
-    if input_aware is not None and output_aware is not None and not problem.dropout > 0:
-        return problem
+    embeddings, input_aware, output_aware = (
+        problem.embeddings,
+        problem.input_aware,
+        problem.output_aware,
+    )
     if input_aware is None or output_aware is None:
         fields = (embeddings if problem.index is None else problem.index).shape[1]
         ones = embeddings.new_ones(pair_count(fields), embeddings.shape[-1])
-        input_aware = ones if input_aware is None else input_aware
-        output_aware = ones if output_aware is None else output_aware
-    seed = draw_seed(embeddings.device) if problem.dropout > 0 else None
-    rest: Any = (*others[:6], seed, *others[7:])
-    return Problem(embeddings, input_aware, output_aware, *rest)
+        problem = _changed(
+            problem,
+            input_aware=ones if input_aware is None else input_aware,
+            output_aware=ones if output_aware is None else output_aware,
+        )
+    return _changed(problem, seed=draw_seed(embeddings.device)) if problem.dropout > 0 else problem
+
+
+def _changed(problem: Problem, **changes: Any) -> Problem:
+    """`_replace`, which older versions of torch.compile cannot trace."""
+    return Problem(*[changes.get(name, old) for name, old in zip(_FIELDS, problem, strict=True)])
 
 
 def _gathered(problem: Problem, sparse: bool) -> Problem:
     if problem.index is None:
         return problem
     embeddings, mask = gather(problem.embeddings, problem.index, problem.values, sparse)
-    fields: Any = (*problem,)
-    dense: Any = (embeddings, *fields[1:6], mask, None, None, *fields[9:])
-    return Problem(*dense)
+    return _changed(problem, embeddings=embeddings, mask=mask, index=None, values=None)
 
 
 def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
@@ -130,7 +138,7 @@ def _lowered(tensor: Any, dtype: torch.dtype) -> Any:
 
 def _kernel_reads_table(problem: Problem) -> bool:
     table, values = problem.embeddings, problem.values
-    if values is not None and values.requires_grad:
+    if getattr(values, "requires_grad", False):
         return False
     return not (table.is_cpu and table.element_size() == 2)  # it would widen the whole table
 
@@ -146,7 +154,7 @@ def _run(problem: Problem, backend: str, sparse: bool, return_pairs: bool) -> An
     if _is_autocast(problem.embeddings):
         dtype = torch.get_autocast_dtype(device.type)
         if problem.index is not None:
-            check_index(problem)
+            check_index(problem, getattr(problem.values, "dtype", dtype))  # any will do
         problem = Problem(*[_lowered(field, dtype) for field in _gathered(problem, sparse)])
         with torch.autocast(device.type, enabled=False):
             return _run(problem, backend, sparse, return_pairs)

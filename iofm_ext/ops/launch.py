@@ -18,16 +18,21 @@ from iofm_ext.ops.problem import (
 )
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether its memory holds its numbers, in order. Autograd's lazy zeros have no memory."""
+    address = tensor.data_ptr()
+    return address > 0 and address % 16 == 0 and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    return tensor if _is_readable(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _laid_out(problem: Problem) -> Problem:
     tensors: Any = problem[:TENSOR_FIELDS]
     for tensor in tensors:
-        if tensor is not None and (not tensor.is_contiguous() or tensor.data_ptr() % 16):
-            tensors = [None if tensor is None else _aligned(tensor) for tensor in tensors]
+        if tensor is not None and not _is_readable(tensor):
+            tensors = [None if tensor is None else _readable(tensor) for tensor in tensors]
             return Problem(*tensors, *problem[TENSOR_FIELDS:])
     return problem
 
@@ -67,7 +72,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     problem = _laid_out(problem)
     if _has_pairs(problem):
-        gradients = kernel.backward(problem, state, _aligned(grad_scores))
+        gradients = kernel.backward(problem, _readable(state), _readable(grad_scores))
     else:
         gradients = Gradients(*(gradient.zero_() for gradient in empty_gradients(problem)[:6]))
     return input_gradients(problem, gradients, sparse)

@@ -34,6 +34,8 @@ backward_op = torch.ops.iofm.backward.default
 
 def _checked_kernel(problem: Problem, backend: str) -> Kernel:
     check_source(problem.embeddings, problem.index)
+    if (problem.values if problem.index is None else problem.mask) is not None:
+        raise ValueError("values go with an index, and a mask goes without one")
     check(problem, for_kernel=True)
     name = resolve(backend, problem.embeddings.device, problem.embeddings.dtype)
     if name == "reference":

@@ -114,17 +114,15 @@ def check_source(embeddings: Tensor, index: Tensor | None) -> None:
         check_dimensions("index", index, "[B, m]")
 
 
-def check_index(problem: Problem) -> None:
+def check_index(problem: Problem, values_dtype: torch.dtype) -> None:
     """What a gather from the table relies on."""
     table, index, values = problem.embeddings, problem.index, problem.values
     assert index is not None
     check_tensor("index", index, index.shape, torch.int64, table.device)
     if table.shape[0] == 0:
         raise ValueError("table must have at least one row")
-    if values is not None:  # under autocast its dtype is free
-        check_tensor(
-            "values", values, index.shape, getattr(values, "dtype", table.dtype), table.device
-        )
+    if values is not None:
+        check_tensor("values", values, index.shape, values_dtype, table.device)
 
 
 def check(problem: Problem, for_kernel: bool = False) -> None:
@@ -143,11 +141,9 @@ def check(problem: Problem, for_kernel: bool = False) -> None:
     check_tensor("bias", problem.bias, (hidden,), dtype, device)
     check_tensor("projection", problem.projection, (hidden,), dtype, device)
     if problem.index is not None:
-        check_index(problem)
+        check_index(problem, dtype)
     if problem.mask is not None:
         check_tensor("mask", problem.mask, (batch, fields), torch.bool, device)
-    if problem.values is not None:
-        check_tensor("values", problem.values, (batch, fields), dtype, device)
     if problem.seed is not None:
         check_tensor("seed", problem.seed, (1,), torch.int64, device)
     if not 0 < problem.temperature < math.inf:

@@ -13,10 +13,11 @@ def gather(
 ) -> tuple[Tensor, Tensor]:
     """The embeddings [B, m, k] and mask [B, m] that the table form stands for."""
     present = index >= 0
-    scale = torch.where(index < table.shape[0], 1.0, torch.nan).to(table.dtype)
     if values is not None:
         present = present & (values != 0)
-        scale = scale * torch.where(present, values, 0)
+    scale = torch.where(present & (index >= table.shape[0]), torch.nan, 1.0).to(table.dtype)
+    if values is not None:
+        scale = scale * torch.where(present, values, 0).to(table.dtype)
     rows = F.embedding(index.clamp(0, table.shape[0] - 1), table, sparse=sparse)
     return rows * scale[..., None], present
 

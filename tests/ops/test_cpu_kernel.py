@@ -116,6 +116,24 @@ def test_nothing_leaks_from_a_panels_dead_slots(target):
     assert_identical(evaluate(case, inputs, "cpu"), expected)
 
 
+def test_dead_pairs_stay_clear_of_a_live_nan(target):
+    case = Case(64, 4, 16, 8, absent=1e-9)
+    inputs = inputs_on(target, case)
+    inputs["mask"][0, 3], inputs["embeddings"][0, 0] = False, torch.nan
+    results, dead = evaluate(case, inputs, "cpu"), [2, 4, 5]
+    assert not results["attention"][0, dead].any()
+    assert results["grad_input_aware"][dead].isfinite().all()
+    assert results["grad_output_aware"][dead].isfinite().all()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_value_of_zero_hides_an_index_past_the_table(backend):
+    case = Case(6, 4, 5, 3, table_rows=5, values=True)
+    inputs = inputs_on(CPU, case)
+    inputs["index"][0, 0], inputs["values"][0, 0] = 99, 0
+    assert all(result.isfinite().all() for result in evaluate(case, inputs, backend).values())
+
+
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_fields_that_are_the_same_in_every_row(target, dropout):
     case = Case(200, 6, 48, 64, absent=0.2, dropout=dropout, table_rows=90)
