@@ -161,7 +161,7 @@ TABLES = {
         "frappe",
         "rmse-frappe",
         ("rmse",),
-        [Row("IOFM, k=512"), Row("IOFM, k=1024", {"embed_dim": 1024, "dropout": 0.4})],
+        [Row(f"IOFM, k={k}", {"embed_dim": k}, seeds=SEEDS) for k in (512, 1024)],
     ),
     "frappe-slides": Table(
         "The DeepFM paper's models at k=10, beside the BARS leaderboard",

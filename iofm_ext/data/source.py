@@ -73,10 +73,11 @@ class Header:
         """The position of a column. Those called one of `taken` stand for no other name."""
         if len(self._positions) == len(self.names) and name in self._positions:
             return self._positions[name]
+        plain = plain_name(name)
         found = [n for n, other in enumerate(self.names) if other == name] or [
             n
             for n, other in enumerate(self.names)
-            if other not in taken and plain_name(other) == plain_name(name)
+            if plain_name(other) == plain and other not in taken
         ]
         if len(found) > 1:
             raise ValueError(f"{self.origin} has more than one column called {name!r}")

@@ -102,12 +102,9 @@ def table_interaction(
 
 def _completed(problem: Problem) -> Problem:
     """With ones for a missing I or O, and a seed if there is dropout."""
-    embeddings, input_aware, output_aware = (
-        problem.embeddings,
-        problem.input_aware,
-        problem.output_aware,
-    )
+    input_aware, output_aware = problem.input_aware, problem.output_aware
     if input_aware is None or output_aware is None:
+        embeddings = problem.embeddings
         fields = (embeddings if problem.index is None else problem.index).shape[1]
         ones = embeddings.new_ones(pair_count(fields), embeddings.shape[-1])
         problem = _changed(

@@ -277,3 +277,30 @@ def test_durations_are_seconds():
     encoder, rows = one_column(durations)
     assert names(encoder, rows)[:3] == ["0", "60", "120"]
     assert encoder.encode({"x": durations[1]}).ids.equal(rows.ids[1:2])
+
+
+def test_a_frame_of_one_row_is_encoded_as_within_a_longer_one():
+    n = np.arange(300)
+    gaps = n % 7 == 0
+    days = pd.Timestamp("2024-03-01 23:30") + pd.to_timedelta(n % 40, "D")
+    frame = pd.DataFrame(
+        {
+            "id": 2**60 + n % 5,
+            "small": (n % 4).astype(np.uint8),
+            "single": np.where(gaps, np.nan, n % 3 / 10).astype(np.float32),
+            "flag": n % 2 == 0,
+            "nullable": pd.Series(n % 6, dtype="Int64").mask(gaps),
+            "maybe": pd.Series(n % 3 == 0, dtype="boolean").mask(gaps),
+            "category": pd.Series(n % 3).map("c{}".format).mask(gaps).astype("category"),
+            "day": pd.Series(days).mask(gaps),
+            "zoned": days.tz_localize("Asia/Tokyo"),
+            "wait": pd.Series(pd.to_timedelta(n % 4, "h")).mask(gaps),
+            "tags": [["a", "b", "c"][: 1 + i % 3] for i in n],
+            "label": n // 3 % 2,
+        }
+    )
+    encoder, _, _ = prepare(frame, EncodeSettings(), hold_out=0)
+    together = encoder.encode(frame)
+    for row in range(15):
+        alone = encoder.encode(frame.iloc[row : row + 1]).widened(together.widths)
+        assert alone.ids.tolist() == together.ids[row : row + 1].tolist()
