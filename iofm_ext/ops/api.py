@@ -112,7 +112,9 @@ def _completed(problem: Problem) -> Problem:
             input_aware=ones if input_aware is None else input_aware,
             output_aware=ones if output_aware is None else output_aware,
         )
-    return _changed(problem, seed=draw_seed(embeddings.device)) if problem.dropout > 0 else problem
+    if problem.dropout > 0:
+        problem = _changed(problem, seed=draw_seed(problem.embeddings.device))
+    return problem
 
 
 def _changed(problem: Problem, **changes: Any) -> Problem:
