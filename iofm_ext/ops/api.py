@@ -119,7 +119,8 @@ def _completed(problem: Problem) -> Problem:
 
 def _changed(problem: Problem, **changes: Any) -> Problem:
     """`_replace`, which older versions of torch.compile cannot trace."""
-    return Problem(*[changes.get(name, old) for name, old in zip(_FIELDS, problem, strict=True)])
+    items: Any = [changes.get(name, old) for name, old in zip(_FIELDS, problem, strict=True)]
+    return Problem(*items)
 
 
 def _gathered(problem: Problem, sparse: bool) -> Problem:
