@@ -38,6 +38,14 @@ class Ranking(NamedTuple):
     scores: Floats
 
 
+def _best_first(scores: Floats, top: int | None) -> Integers:
+    """The positions of the `top` highest scores, with ties in their own order."""
+    if not top or top >= len(scores):
+        return np.argsort(-scores, kind="stable")[:top]
+    contenders = np.flatnonzero(scores >= np.partition(scores, -int(top))[-int(top)])
+    return contenders[_best_first(scores[contenders], None)[:top]]
+
+
 @dataclass
 class Predictor:
     """`data` is anything that `iofm_ext.data.open_source` takes."""
@@ -127,7 +135,7 @@ class Predictor:
         if top is not None and (not isinstance(top, Integral) or top < 0):
             raise ValueError(f"top must be an integer, 0 or more, not {top!r}")
         scores = self.raw_scores(self._joined(context, candidates))
-        best = np.argsort(-scores, kind="stable")[:top]
+        best = _best_first(scores, top)
         return Ranking(best, self.finish(scores[best]))
 
     def _joined(self, context: Any, candidates: Any) -> Rows:

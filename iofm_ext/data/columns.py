@@ -79,13 +79,11 @@ class Column:
                 found = list(map(table.get, self.values, repeat(default)))
             except TypeError:  # cells that are lists
                 found = [default] * len(self.values)
-            if default not in found:
-                return found
-            decimal = self.spelling.decimal
-            return [
-                table.get(key_of(value, decimal), default) if entry == default else entry
-                for value, entry in zip(self.values, found, strict=True)
-            ]
+            values, decimal, position = self.values, self.spelling.decimal, -1
+            for _ in range(found.count(default)):
+                position = found.index(default, position + 1)
+                found[position] = table.get(key_of(values[position], decimal), default)
+            return found
         return list(map(table.get, self.keys, repeat(default)))
 
     @property

@@ -54,6 +54,9 @@ class PairAttention(nn.Module):
         """The same on a batch's table rows, which the op reads itself where it can."""
         rows, values, present, _ = features
         if rows.dim() == 3:
+            if shared := features.embed_shared_once(table):
+                m = rows.shape[1]
+                return self._run(table_interaction, shared, m, None, return_pairs=return_pairs)
             return self(features.embed(table), features.field_mask(), return_pairs=return_pairs)
         if values is None and present is not None:
             rows = torch.where(present, rows, -1)

@@ -1,6 +1,6 @@
 """From ids numbered within each field to rows of one shared table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _MOST_PADDED_SLOTS = 4  # in a field; beyond, finding the present slots costs less than reading all
+_FEWEST_TO_SHARE = 128  # samples; with fewer, looking for shared fields costs more than it saves
 
 
 class Features(NamedTuple):
@@ -20,9 +21,8 @@ class Features(NamedTuple):
 
     def embed(self, table: nn.Embedding) -> Tensor:
         """[B, m, width]: each field's sum of v x, and 0 where it is absent."""
-        # Finding the present slots would synchronise a GPU, and break a compiled graph.
-        eager = self.rows.is_cpu and self.stray is None and not torch.compiler.is_compiling()
-        wide = eager and self.rows.dim() == 3 and self.rows.shape[2] > _MOST_PADDED_SLOTS
+        slotted = self.rows.dim() == 3 and self._can_inspect()
+        wide = slotted and self.rows.shape[2] > _MOST_PADDED_SLOTS
         if wide and self.present is not None:
             return self._embed_present(table, self.present)
         vectors = table(self.rows)
@@ -42,6 +42,38 @@ class Features(NamedTuple):
             vectors = vectors * self.values.take(slots).unsqueeze(1)
         sums = vectors.new_zeros(batch * fields, table.embedding_dim)
         return sums.index_add(0, slots // width, vectors).unflatten(0, (batch, fields))
+
+    def embed_shared_once(self, table: nn.Embedding) -> tuple[Tensor, Tensor] | None:
+        """`embed` for [B, m, n] as vectors and an index [B, m] into them, -1 where absent.
+
+        A field that all samples share, as the context does in ranking, has one vector, so that the
+        op sees its repeats. None unless there is a pair of such fields and no need of gradients.
+        """
+        if not self._can_inspect() or torch.is_grad_enabled() or len(self.rows) < _FEWEST_TO_SHARE:
+            return None
+        batch, fields, _ = self.rows.shape
+        alike = torch.ones(fields, dtype=torch.bool, device="cpu")
+        for part in (part for part in self[:3] if part is not None):
+            alike &= (part == part[0]).all(0).all(1)
+            if alike.sum() < 2:
+                return None
+        shared, own = (which.nonzero().squeeze(1) for which in (alike, ~alike))
+        once = self._map(lambda part: part[:1].index_select(1, shared)).embed(table)
+        each = self._map(lambda part: part.index_select(1, own)).embed(table)
+        vectors = torch.cat([once[0], each.flatten(0, 1)])
+        numbers = torch.arange(len(vectors), device="cpu")
+        index = numbers.new_empty(batch, fields)
+        index[:, shared] = numbers[: len(shared)]
+        index[:, own] = numbers[len(shared) :].view(batch, len(own))
+        mask = self.field_mask()
+        return vectors, index if mask is None else torch.where(mask, index, -1)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Features":
+        return Features._make(None if part is None else change(part) for part in self)
+
+    def _can_inspect(self) -> bool:
+        """Branching on the batch's numbers would synchronise a GPU, and break a compiled graph."""
+        return self.rows.is_cpu and self.stray is None and not torch.compiler.is_compiling()
 
     def field_mask(self) -> Tensor | None:
         """[B, m]: the fields that hold at least one feature."""

@@ -187,6 +187,11 @@ def test_rank_gives_the_scores_of_the_joined_rows(varying):
     assert scores == pytest.approx(joined[indices], abs=1e-6)
     assert np.array_equal(fitted.rank(rows[:1], candidates, top=7).indices, indices)
     assert len(fitted.rank(context, candidates[:0]).indices) == 0
+    thrice = pd.concat([candidates] * 3)  # ties, and enough rows to share the context
+    every = fitted.rank(context, thrice)
+    assert every.scores == pytest.approx(np.tile(joined, 3)[every.indices], abs=1e-6)
+    for top in (0, 1, 4, 149, 200):
+        assert np.array_equal(fitted.rank(context, thrice, top).indices, every.indices[:top])
     with pytest.raises(ValueError, match="'item'"):
         fitted.rank(context, candidates.drop(columns="item"))
     with pytest.raises(ValueError, match="one row"):

@@ -180,3 +180,33 @@ def test_a_table_past_the_address_space_limit_is_refused(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (2**20, 2**20))
     with pytest.raises(ValueError, match="would need"):
         FM([100_000])
+
+
+@pytest.mark.parametrize("name", ["iofm", "afm"])
+@pytest.mark.parametrize("shared", [[0, 2], [1, 2, 3], [0, 1, 2, 3]])
+@pytest.mark.parametrize("with_values", [False, True])
+def test_fields_that_all_samples_share_are_embedded_once(name, shared, with_values):
+    model = random_model(name)
+    ids, values = ragged_batch(200, slots=(2,))
+    ids[:, shared], values[:, shared] = ids[5, shared], values[5, shared]
+    if len(shared) == 3:
+        ids[:, 3] = -1
+    inputs = (ids, values if with_values else None)
+    expected = model(*inputs)
+    with torch.no_grad():
+        vectors, _ = model.fields(*inputs, torch.float64).embed_shared_once(model.embedding)
+        assert len(vectors) == len(shared) + 200 * (4 - len(shared))
+        assert_close(model(*inputs), expected)
+    terms = model.terms(*inputs)
+    assert_close(terms.bias + terms.linear.sum(1) + terms.pairs.sum(1), expected)
+
+
+def test_equal_ids_with_other_values_or_absences_are_not_shared():
+    model = random_model("iofm")
+    ids = torch.zeros(200, 4, 2, dtype=torch.long)
+    values = torch.ones(ids.shape, dtype=torch.float64)
+    values[100, 0, 1], ids[150, 1, 0] = 3, -1
+    for inputs in ((ids, values), (ids, None)):
+        expected = model(*inputs)
+        with torch.no_grad():
+            assert_close(model(*inputs), expected)
