@@ -10,7 +10,7 @@ from iofm_ext.data.columns import Cells, factorised
 
 def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
     if isinstance(array, pa.ChunkedArray):
-        array = array.combine_chunks()
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pa.types.is_nested(array.type) or pa.types.is_null(array.type):

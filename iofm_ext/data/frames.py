@@ -5,6 +5,7 @@ No library is imported for this: an object of one is recognised by its module's 
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,13 @@ _ARROW_ROWS = 4_096  # from here on a polars column is quicker to read through A
 
 def library_of(data: Any) -> str:
     """The package that defines the object's class, or the class that it extends."""
-    packages = (kind.__module__.partition(".")[0] for kind in type(data).__mro__)
+    kind: type = type(data)
+    return _library_of_class(kind)
+
+
+@functools.lru_cache(64)
+def _library_of_class(kind: type) -> str:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((name for name in packages if name in ("pandas", "polars", "pyarrow", "scipy")), "")
 
 
@@ -46,10 +53,13 @@ def cells_of(series: Any, start: int, stop: int) -> Cells:
     series = series[start:stop]
     if library == "polars" and len(series) < _ARROW_ROWS:
         return factorised(series.to_numpy() if _plain_numbers(series) else series.to_list())
+    return _arrow_cells(series.to_arrow() if library == "polars" else series)
 
+
+def _arrow_cells(array: Any) -> Cells:
     from iofm_ext.data.arrow import arrow_cells
 
-    return arrow_cells(series.to_arrow() if library == "polars" else series)
+    return arrow_cells(array)
 
 
 def _plain_numbers(series: Any) -> bool:
@@ -57,10 +67,13 @@ def _plain_numbers(series: Any) -> bool:
 
 
 def _pandas_cells(series: Any) -> Cells:
-    if series.dtype.kind == "M":
+    dtype = series.dtype
+    if dtype.kind == "M":
         return factorised(series.to_numpy("datetime64[s]"))
-    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iufbm":
+    if isinstance(dtype, np.dtype) and dtype.kind in "iufbm":
         return factorised(series.to_numpy())
+    if dtype.name in ("str", "string") and getattr(dtype, "storage", None) == "pyarrow":
+        return _arrow_cells(series.array.__arrow_array__())
     try:
         codes, values = series.array.factorize(use_na_sentinel=False)
     except (TypeError, NotImplementedError):  # cells that are lists
