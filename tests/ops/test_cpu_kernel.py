@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matrix import CASES, LARGE_CASES, Matrix, Target, assert_accurate, assert_identical, inputs_on
 
-from iofm_ext import interaction
+from iofm_ext import interaction, table_interaction
 from iofm_ext.ops import cpu
 from iofm_ext.ops.verify import INPUTS, Case, evaluate
 
@@ -153,3 +153,27 @@ def test_equal_rows_get_equal_scores(target, batch):
 @pytest.mark.parametrize("mean", [0.0, 0.1])
 def test_sums_stay_accurate_when_all_items_share_a_bucket(mean):
     assert_accurate(CPU, Case(2000, 12, 16, 16, mean=mean, std=0.01), torch.float32)
+
+
+def test_a_table_gradient_lends_its_memory_to_the_next_only_once_it_is_gone():
+    table = torch.randn(5000, 128, requires_grad=True)
+    network = torch.randn(4, 128), torch.randn(4), torch.randn(4)
+
+    def scores(index):
+        return table_interaction(table, index, None, None, *network, backend="cpu", sparse=True)
+
+    def gradient(index):
+        return torch.autograd.grad(scores(index).sum(), table)[0]
+
+    first, second = torch.randint(5000, (2, 1000, 3))
+    kept = gradient(first)._values()[:10].detach()
+    copy, address = kept.clone(), kept.data_ptr()
+    assert gradient(second)._values().data_ptr() != address
+    assert torch.equal(kept, copy)
+    del kept
+    assert gradient(second)._values().data_ptr() == address
+
+    expected = gradient(first).to_dense() + 2 * gradient(second).to_dense()
+    for index in (first, second, second):
+        scores(index).sum().backward()
+    torch.testing.assert_close(table.grad.to_dense(), expected, atol=1e-4, rtol=1e-4)
