@@ -21,6 +21,7 @@ from typing import Any
 
 import harness
 from accuracy_tables import PUBLISHED_ROWS, TABLES, Row, Table
+from data_files import find_file
 
 from iofm_ext import model_file, models, pipeline, presets
 from iofm_ext.options import SECTIONS, layered
@@ -45,9 +46,9 @@ class Data:
 
 def find_data(folder: Path, work: Path) -> Data | None:
     """The folder's three libFM files, or a seeded 8:1:1 split of its one headerless log."""
-    files = [file for part in _PARTS for file in sorted(folder.glob(f"*{part}.libfm"))[:1]]
+    files = [file for part in _PARTS if (file := find_file(folder, part))]
     if len(files) < len(_PARTS):
-        files = [file for name in ("train.txt", "train.tsv") for file in folder.glob(name)][:1]
+        files = [file for file in files if file.suffix in (".txt", ".tsv")]
     if not files:
         return None
     rows = crc = 0

@@ -83,9 +83,11 @@ def plot(results: Json, picture: Path) -> None:
 
 
 def refresh(page: Path, results: Json) -> None:
-    """Rewrite the table that follows each `<!-- table: NAME -->` line."""
+    """Rewrite the table that follows each `<!-- table: NAME -->` line, if the results hold it."""
 
     def fresh(found: re.Match[str]) -> str:
+        if found[2] not in results["tables"]:
+            return found[0]
         return f"{found[1]}\n{markdown(results['tables'][found[2]], results['runs'])}\n"
 
     page.write_text(re.sub(r"(<!-- table: (\S+) -->\n)\n?(?:\|.*\n)*\n?", fresh, page.read_text()))

@@ -75,7 +75,7 @@ def accuracy(bench: Bench) -> None:
     for (name, (options, rate, decay)), mode in itertools.product(RECIPES.items(), modes):
         with bench.case(f"{name}, {mode}", learning_rate=rate, table_decay=decay) as row:
             train = workloads.real_log(bench.options.data, "frappe")
-            valid = workloads.real_log(bench.options.data, "frappe", "frappe/validation.libfm")
+            valid = workloads.real_log(bench.options.data, "frappe", "validation")
             sparse = mode != modes[0]
             model = models.build(name, train.field_dims, sparse=sparse, **options)
             tables = [table.weight for table in model.tables()]

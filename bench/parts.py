@@ -29,9 +29,6 @@ class Bench:
     def size(self, full: int, least: int = 8) -> int:
         return max(full // self.options.shrink, min(least, full))
 
-    def file(self, name: str) -> Path:
-        return self.options.data / name
-
     @contextmanager
     def case(self, name: str, **details: Any) -> Iterator[Row]:
         """One row of results. A case that fails is recorded, and the run goes on."""

@@ -38,7 +38,7 @@ SAME_MODELS: dict[str, tuple[dict[str, Any], tuple[Any, ...]]] = {
 def step(bench: Bench) -> None:
     """a training step of IOFM on real ids, beside the peers' AFM"""
     for name in ("frappe", "ml-tags", "criteo"):
-        _, _, batch, *sizes = workloads.DATA_SETS[name]
+        _, batch, *sizes = workloads.DATA_SETS[name]
         with bench.case(name, batch=bench.size(batch), k=sizes[0], t=sizes[1]) as row:
             log = workloads.real_log(bench.options.data, name)
             batches = log.batches(row["batch"])
@@ -58,7 +58,7 @@ def step(bench: Bench) -> None:
 def score(bench: Bench) -> None:
     """scoring Frappe's encoded test set at k = t = 256, beside the peers' AFM"""
     with bench.case("frappe") as row:
-        log = workloads.real_log(bench.options.data, "frappe", "frappe/test.libfm")
+        log = workloads.real_log(bench.options.data, "frappe", "test")
         ids = log.ids[: bench.size(len(log.ids))]
         ours = partial(predict_scores, IOFM(log.field_dims, 256, 256).eval(), Rows(ids.int()))
         theirs = peer_models.afms(log.field_dims, 256, 256)

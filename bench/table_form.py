@@ -75,7 +75,7 @@ def no_repeats(bench: Bench) -> None:
 
 def real(bench: Bench) -> None:
     """batches of real ids, with and without dropout, beside a gather and the dense op"""
-    for name, (_, _, _, k, t) in workloads.DATA_SETS.items():
+    for name, (_, _, k, t) in workloads.DATA_SETS.items():
         for batch, dropout in ((128, 0.0), (4096, 0.0), (4096, 0.2)):
             with bench.case(f"{name}, batch {bench.size(batch)}, dropout {dropout}") as row:
                 log = workloads.real_log(bench.options.data, name)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 import torch
+from data_files import find_file
 from harness import CPU, Work
 from torch import Tensor
 
@@ -20,7 +21,6 @@ from iofm_ext.training.step import Step, build_optimizer
 
 
 class DataSet(NamedTuple):
-    file: str
     label: str | None
     batch: int
     embed_dim: int
@@ -28,10 +28,10 @@ class DataSet(NamedTuple):
 
 
 DATA_SETS = {
-    "frappe": DataSet("frappe/train.libfm", None, 128, 256, 256),
-    "ml-tags": DataSet("ml-tags/train.libfm", None, 4096, 256, 8),
-    "criteo": DataSet("criteo/train.tsv", None, 4096, 16, 32),
-    "avazu": DataSet("avazu/indexed.csv", "click", 4096, 16, 16),
+    "frappe": DataSet(None, 128, 256, 256),
+    "ml-tags": DataSet(None, 4096, 256, 8),
+    "criteo": DataSet(None, 4096, 16, 32),
+    "avazu": DataSet("click", 4096, 16, 16),
 }
 
 
@@ -48,15 +48,22 @@ class Log(NamedTuple):
         return [Batch(self.ids[pick], None, self.labels[pick], None) for pick in picks]
 
 
+def _file(folder: Path, part: str) -> Path:
+    if file := find_file(folder, part):
+        return file
+    raise FileNotFoundError(f"{folder} has no {part} file; docs/performance.md has the layout")
+
+
 @functools.cache
-def real_log(folder: Path, name: str, other_file: str | None = None) -> Log:
-    """The training rows of a data set, or those of `other_file` under the same encoding."""
-    data_set = DATA_SETS[name]
-    settings = EncodeSettings(label=data_set.label, min_count=1)
-    encoder, rows, _ = prepare(folder / data_set.file, settings, hold_out=0)
-    if other_file:
-        rows = encoder.encode(folder / other_file, labelled=True)
-    assert isinstance(rows, Rows) and rows.labels is not None
+def real_log(folder: Path, name: str, part: str = "train") -> Log:
+    """A part of a data set, under the encoding of its training rows."""
+    settings = EncodeSettings(label=DATA_SETS[name].label, min_count=1)
+    encoder, rows, _ = prepare(_file(folder / name, "train"), settings, hold_out=0)
+    if part != "train":
+        rows = encoder.encode(_file(folder / name, part), labelled=True)
+    if not isinstance(rows, Rows):
+        raise ValueError(f"{folder / name} is too large to hold in memory: use a sample of it")
+    assert rows.labels is not None
     first_slots = [0, *itertools.accumulate(rows.widths[:-1])]
     return Log(list(encoder.field_dims), rows.ids[:, first_slots].clamp(min=0).long(), rows.labels)
 
