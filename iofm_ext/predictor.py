@@ -40,10 +40,11 @@ class Ranking(NamedTuple):
 
 def _best_first(scores: Floats, top: int | None) -> Integers:
     """The positions of the `top` highest scores, with ties in their own order."""
-    if not top or top >= len(scores):
-        return np.argsort(-scores, kind="stable")[:top]
-    contenders = np.flatnonzero(scores >= np.partition(scores, -int(top))[-int(top)])
-    return contenders[_best_first(scores[contenders], None)[:top]]
+    lowest = -np.inf
+    if top and top < len(scores):
+        lowest = np.partition(scores, -int(top))[-int(top)]
+    contenders = np.flatnonzero(scores >= lowest)
+    return contenders[np.argsort(-scores[contenders], kind="stable")[:top]]
 
 
 @dataclass

@@ -27,6 +27,6 @@ def recycled_empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
         memory = ()
     if len(memory) < size:
         memory = like.new_empty(size, dtype=torch.uint8).numpy()
-    lent = memory[:size]  # lives as long as the tensor's storage, whichever views share that
-    weakref.finalize(lent, _spare.append, memory)
-    return torch.frombuffer(lent, dtype=like.dtype).view(shape)
+    view = memory[:size]  # lives as long as the tensor's storage, whichever views share that
+    weakref.finalize(view, _spare.append, memory)
+    return torch.frombuffer(view, dtype=like.dtype).view(shape)
