@@ -225,6 +225,9 @@ def mean_speedups(rows: list[Row]) -> list[Row]:
 def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
     torch.set_num_threads(options.threads)
+    # Or the compiler reuses code that it wrote for another vector width, which corrupts the heap.
+    tag = f"{torch.backends.cpu.get_cpu_capability()}-{options.threads}"
+    torch.compiler.config.cache_key_tag = tag
     benchmark, complete = Benchmark(options), True
     try:
         benchmark.run()
