@@ -1,8 +1,8 @@
 """Child processes for the tests, forked from one server that has imported torch once."""
 
+import faulthandler
 import multiprocessing
 import os
-import socket
 import subprocess
 import sys
 
@@ -21,7 +21,15 @@ def run_alone(job, *arguments):
 
 def run_ranks(count, job, *arguments):
     """The exit codes of `count` processes, with the environment that torchrun would give them."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), "WORLD_SIZE": str(count)}
+    # The store is held here, as in torchrun: a port that is only found free may be taken meanwhile.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": str(store.port),
+        "WORLD_SIZE": str(count),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+    }
     ranks = [{**shared, **_LOOPBACK, "RANK": str(n), "LOCAL_RANK": str(n)} for n in range(count)]
     return _run(ranks, job, arguments)
 
@@ -29,19 +37,13 @@ def run_ranks(count, job, *arguments):
 def torchrun(*arguments):
     """Two processes under the real launcher."""
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}", *map(str, arguments)]
+    command += ["--standalone", "--local-addr=127.0.0.1", *map(str, arguments)]
     environment = {**os.environ, **_LOOPBACK}
     done = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=_HANG_SECONDS
     )
     assert done.returncode == 0, done.stderr
     return done
-
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def _run(environments, job, arguments):
@@ -59,6 +61,7 @@ def _run(environments, job, arguments):
 
 
 def _main(environment, job, arguments):
+    faulthandler.enable()
     os.environ.update(environment)
     torch.set_num_threads(1)
     job(*arguments)
