@@ -4,12 +4,10 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.parallel import DistributedDataParallel
 
 from iofm_ext.models import Model
 from iofm_ext.optim import Adagrad, Adam
@@ -62,12 +60,12 @@ class Step:
         self._parameters = list(model.parameters())
         self._lags = optimizer.lags and any(table.sparse for table in model.tables())
         self._rank, self._processes = distributed.rank(), distributed.world_size()
-        self._forward: Any = model
-        if self._processes > 1:
-            self._forward = DistributedDataParallel(model)
-            # Checks share the buffers. The constructor's name for this varies with the release.
-            self._forward.broadcast_buffers = False
-        # DistributedDataParallel averages gradients, and the shares of a batch must add up.
+        self._forward: nn.Module = model
+        if self._processes > 1:  # some builds of torch lack what this module imports
+            from iofm_ext.training.replica import replicated
+
+            self._forward = replicated(model)
+        # Replicas average their gradients, and the shares of a batch must add up.
         self._scale = self._processes / batch_weight
         self.loss_sum = model.bias.new_zeros((), dtype=torch.float64)
 

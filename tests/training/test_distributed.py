@@ -63,6 +63,17 @@ def test_two_processes_match_one(tmp_path):
         assert first[1] == second[1] == [pytest.approx(check) for check in checks]
 
 
+def profiled_job():
+    with distributed.launched("cpu"), torch.profiler.profile() as profile:
+        train(replace(CASES["sparse"], epochs=1))
+    used = {event.name for event in profile.events() if event.name.startswith("gloo:")}
+    assert used == {"gloo:all_gather", "gloo:all_reduce", "gloo:broadcast"}
+
+
+def test_training_avoids_the_sparse_all_reduce_that_can_crash_gloo():
+    assert run_ranks(2, profiled_job) == [0, 0]
+
+
 def noisy_job(folder, name, dying_rank=None):
     def die(check):
         if distributed.rank() == dying_rank and check.epoch == 2:
