@@ -13,6 +13,7 @@ from iofm_ext.ops.problem import (
     accumulation_dtype,
     check,
     check_index,
+    check_option_types,
     check_source,
     pair_count,
 )
@@ -102,6 +103,7 @@ def table_interaction(
 
 def _completed(problem: Problem) -> Problem:
     """With ones for a missing I or O, and a seed if there is dropout."""
+    check_option_types(problem)
     input_aware, output_aware = problem.input_aware, problem.output_aware
     if input_aware is None or output_aware is None:
         embeddings = problem.embeddings

@@ -1,6 +1,7 @@
 """The arguments of the interaction, their checks, and what a kernel must implement."""
 
 import math
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -112,6 +113,15 @@ def check_source(embeddings: Tensor, index: Tensor | None) -> None:
     else:
         check_dimensions("table", embeddings, "[N, k]")
         check_dimensions("index", index, "[B, m]")
+
+
+def check_option_types(problem: Problem) -> None:
+    """A tensor is refused too: the kernels would give it no gradient."""
+    for name, value in (("temperature", problem.temperature), ("dropout", problem.dropout)):
+        if not isinstance(value, (float, Real)):  # the first is quicker
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if problem.shared_dropout not in (False, True):
+        raise TypeError(f"shared_dropout must be True or False, not {problem.shared_dropout!r}")
 
 
 def check_index(problem: Problem, values_dtype: torch.dtype) -> None:
