@@ -47,8 +47,9 @@ def train(
     The checkpoints outlive the call: `checkpoint_files` names them.
     """
     given = _plain(stated(options or {}))
-    chosen = layered(presets.load(given["preset"]) if "preset" in given else {}, given)
     parent = continue_from or from_fm
+    task = given.get("task") if parent is None else parent.task
+    chosen = layered(presets.load(given["preset"], task) if "preset" in given else {}, given)
     chosen = _inherited(chosen, given, from_fm, continue_from)
     _check_early(chosen)
     reading = Reading(**section(chosen, "reading"))

@@ -8,6 +8,7 @@ from typing import Any
 from iofm_ext.options import stated
 
 _FOLDER = Path(__file__).parent
+_TASK_OPTIONS = ("monitor", "calibrate", "label_smoothing", "negative_rate")
 
 
 def names() -> list[str]:
@@ -24,8 +25,8 @@ def locate(preset: str | os.PathLike[str]) -> Path:
     return path
 
 
-def load(preset: str | os.PathLike[str]) -> dict[str, Any]:
-    """A preset's options."""
+def load(preset: str | os.PathLike[str], task: str | None = None) -> dict[str, Any]:
+    """A preset's options. For another `task` than its own, without those that depend on it."""
     try:
         options = json.loads(locate(preset).read_bytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -33,4 +34,6 @@ def load(preset: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(options, dict) or "preset" in options:
         raise ValueError(f"preset {preset} must be one JSON object of options, without `preset`")
     options.pop("description", None)
+    if task is not None and options.get("task", task) != task:
+        options = {name: value for name, value in options.items() if name not in _TASK_OPTIONS}
     return stated(options, f"preset {preset}")

@@ -216,6 +216,12 @@ def test_a_preset_runs_and_flags_override_it(name, clicks, tmp_path):
     assert trained.model.config()["dropout"] == preset["dropout"]
 
 
+def test_a_preset_serves_another_task_too(clicks, tmp_path):
+    flags = ["--preset", "best-frappe", "--task", "regression"]
+    assert model_file.load(train(clicks, tmp_path / "m", *flags)).history.monitor == "rmse"
+    assert model_file.load(train(clicks, tmp_path / "m", *flags[:2])).history.monitor == "auc"
+
+
 def test_a_preset_of_ones_own_serves_another_model_too(clicks, tmp_path):
     (tmp_path / "mine.json").write_text('{"model": "iofm", "rank_dim": 3, "dropout": 0.25}')
     flags = ["--preset", tmp_path / "mine.json"]
