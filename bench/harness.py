@@ -31,7 +31,7 @@ Work = Callable[[], object]
 
 RESULTS_FOLDER = Path(__file__).parent / "results"
 CPU = torch.device("cpu")
-_PACKAGES = ("iofm_ext", "torch", "triton", "numpy", "duckdb", "torchfm", "deepctr-torch")
+_PACKAGES = ("iofm_ext", "triton", "numpy", "duckdb", "torchfm", "deepctr-torch")
 _SHORTEST_TURN = 0.01  # seconds; far above the clock's resolution and a GPU synchronisation
 
 
@@ -133,7 +133,8 @@ def _hardware_name(device: torch.device) -> str:
 
 def describe_machine(device: torch.device = CPU) -> dict[str, Any]:
     """The hardware and the versions that a figure depends on."""
-    versions = {"python": platform.python_version()}
+    # PyPI's metadata for torch leaves out the build, such as +cu130.
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:
         for installed in metadata.distributions(name=package):
             versions.setdefault(package, installed.version)
