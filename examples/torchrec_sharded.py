@@ -6,6 +6,8 @@ Each table lives in one process, which updates it during the backward pass. The 
 is replicated. The log is generated. docs/scaling.md says how to install TorchRec.
 """
 
+import gc
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -57,7 +59,6 @@ def shard(model: ShardedIOFM) -> DistributedModelParallel:
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
     rank, processes = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
 
@@ -81,8 +82,10 @@ def main() -> None:
         scores = sharded.eval()(ids[:TEST_ROWS])
     if rank == 0:
         print(f"test AUC {metrics.auc(clicks[:TEST_ROWS], scores):.3f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    dist.init_process_group("gloo")
     main()
+    gc.collect()  # or the sharded model keeps the group's threads running while Python exits
+    dist.destroy_process_group()

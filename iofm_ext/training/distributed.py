@@ -1,5 +1,6 @@
 """The little that training asks of torch.distributed. In a lone process all of it is a no-op."""
 
+import importlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,9 @@ def launched(device: str = "auto") -> Iterator[None]:
         if ":" in device:
             raise ValueError(f"each process takes its own GPU: use device cuda, not {device}")
         torch.cuda.set_device(choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}"))
+    # DistributedDataParallel would import this later, and its default arguments would then keep
+    # the group for good. A thread of the group that wakes while Python exits aborts the process.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if on_gpu else "gloo")
     yield
     # Not after an error: NCCL would wait here for peers that are themselves waiting for this one.

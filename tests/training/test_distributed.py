@@ -113,6 +113,26 @@ def test_torchrun_trains_the_model_that_one_process_would(tmp_path):
     assert two == pytest.approx(one, abs=1e-3)
 
 
+TRAIN_AND_LEAVE = """
+import sys, weakref, torch
+from iofm_ext.cli import main
+from iofm_ext.training import distributed
+
+with distributed.launched("cpu"):
+    group = weakref.ref(torch.distributed.group.WORLD)
+    assert main(sys.argv[1:]) == 0
+print("kept" if group() else "freed")
+"""
+
+
+def test_the_group_and_its_threads_end_before_the_interpreter_does(tmp_path):
+    """Under the real launcher, because the order of imports decides it."""
+    write_click_log(log := tmp_path / "log.csv", 300)
+    (script := tmp_path / "job.py").write_text(TRAIN_AND_LEAVE)
+    command = ["train", log, "--label=click", "--epochs=1", "--device=cpu", "--out", tmp_path / "m"]
+    assert torchrun(script, *command).stdout.count("freed") == 2
+
+
 def test_torchrec_shards_the_tables_under_the_interaction_layer():
     if find_spec("torchrec") is None:
         pytest.skip("needs torchrec")
