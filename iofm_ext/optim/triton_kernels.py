@@ -94,15 +94,15 @@ def _replay(
 
 
 @triton.jit
-def _load_state(params, means, all_squares, at, mask, ADAM: tl.constexpr):
-    param = tl.load(params + at, mask, other=0.0)
+def _load_state(weights, means, all_squares, at, mask, ADAM: tl.constexpr):
+    param = tl.load(weights + at, mask, other=0.0)
     mean = tl.load(means + at, mask, other=0.0) if ADAM else tl.zeros_like(param)
     return param, mean, tl.load(all_squares + at, mask, other=1.0)
 
 
 @triton.jit
-def _store_state(params, means, all_squares, at, mask, param, mean, squares, ADAM: tl.constexpr):
-    tl.store(params + at, param, mask)
+def _store_state(weights, means, all_squares, at, mask, param, mean, squares, ADAM: tl.constexpr):
+    tl.store(weights + at, param, mask)
     tl.store(all_squares + at, squares, mask)
     if ADAM:
         tl.store(means + at, mean, mask)
@@ -110,17 +110,17 @@ def _store_state(params, means, all_squares, at, mask, param, mean, squares, ADA
 
 @triton.jit
 def dense_step(
-    params, means, all_squares, clock, tick, grads, count, log_beta1, log_beta2, eps, decay,
+    weights, means, all_squares, clock, tick, grads, count, log_beta1, log_beta2, eps, decay,
     ADAM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = at < count
-    param, mean, squares = _load_state(params, means, all_squares, at, mask, ADAM)
+    param, mean, squares = _load_state(weights, means, all_squares, at, mask, ADAM)
     grad = tl.load(grads + at, mask, other=0.0).to(tl.float32)
     param, mean, squares = _descend(
         param, mean, squares, grad, clock, tick, log_beta1, log_beta2, eps, decay, ADAM
     )
-    _store_state(params, means, all_squares, at, mask, param, mean, squares, ADAM)
+    _store_state(weights, means, all_squares, at, mask, param, mean, squares, ADAM)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -163,7 +163,7 @@ def _carried_in(rows, carries, end, row, column, WIDTH: tl.constexpr, ROWS: tl.c
 
 @triton.jit(do_not_specialize=["count", "table_rows"])
 def update_rows(
-    params, means, all_squares, clock, row_clocks, rows, tick, order, values, carries,
+    weights, means, all_squares, clock, row_clocks, rows, tick, order, values, carries,
     count, table_rows, log_beta1, log_beta2, eps, decay,
     ADAM: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -197,7 +197,7 @@ def update_rows(
         column = first_column + tl.arange(0, COLUMNS)
         at = wide_row[:, None] * WIDTH + column[None, :]
         mask = owned[:, None] & (column < WIDTH)[None, :]
-        param, mean, squares = _load_state(params, means, all_squares, at, mask, ADAM)
+        param, mean, squares = _load_state(weights, means, all_squares, at, mask, ADAM)
         if row_clocks is not None:
             param, mean, squares = _replay(
                 param, mean, squares, mean_lr, start, missed, log_beta1, log_beta2, eps, decay, ADAM
@@ -212,7 +212,7 @@ def update_rows(
             param, mean, squares = _descend(
                 param, mean, squares, grad, clock, tick, log_beta1, log_beta2, eps, decay, ADAM
             )
-        _store_state(params, means, all_squares, at, mask, param, mean, squares, ADAM)
+        _store_state(weights, means, all_squares, at, mask, param, mean, squares, ADAM)
 
     if row_clocks is not None:
         if values is not None:
