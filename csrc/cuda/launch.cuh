@@ -20,7 +20,9 @@ void launch(void (*kernel)(Arguments), dim3 grid, int threads, int shared_bytes,
                                call.device.shared_bytes));
   }
   void* parameters[] = {&arguments};
-  check(cudaLaunchKernel(kernel, grid, dim3(threads), parameters, shared_bytes, call.stream));
+  // CUDA 12.4 takes a `const T*`, from which no function type can be deduced.
+  check(cudaLaunchKernel<void(Arguments)>(kernel, grid, dim3(threads), parameters, shared_bytes,
+                                          call.stream));
 }
 
 // Points arrays into one allocation. `carve` is called twice, first to measure.

@@ -44,6 +44,11 @@ To bits_as(From from) {
   return to;
 }
 
+template <typename Arguments>
+void call(void (*kernel)(Arguments), void* arguments) {
+  kernel(*static_cast<Arguments*>(arguments));
+}
+
 }  // namespace emulator
 
 cudaError_t cudaSetDevice(int index);
@@ -61,10 +66,10 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Arguments), cudaFuncAttribute, i
   return emulator::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
 }
 
-template <typename Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, void** parameters,
+template <typename Kernel>
+cudaError_t cudaLaunchKernel(const Kernel* kernel, dim3 grid, dim3 block, void** parameters,
                              size_t shared_bytes, cudaStream_t) {
-  const auto thread = [&] { kernel(*static_cast<Arguments*>(parameters[0])); };
+  const auto thread = [&] { emulator::call(kernel, parameters[0]); };
   return emulator::launch(reinterpret_cast<const void*>(kernel), thread, grid, block, shared_bytes);
 }
 
