@@ -16,13 +16,6 @@ string(REGEX MATCH "\".*\"" quoted_version "${version_line}")
 add_compile_definitions(IOFM_VERSION=${quoted_version})
 include_directories(csrc)
 
-add_subdirectory(csrc/cpu)
-
-# IOFM_CUDA=0 skips the CUDA module. Without nvcc it is skipped too, and GPUs use Triton.
-if(NOT "$ENV{IOFM_CUDA}" STREQUAL "0")
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    add_subdirectory(csrc/cuda)
-  endif()
-endif()
+# Each module is a build of its own, so that nothing nvcc does can stop the CPU's.
+set(IOFM_MODULE cpu CACHE STRING "The module to build: cpu or cuda")
+add_subdirectory(csrc/${IOFM_MODULE})

@@ -2,9 +2,8 @@
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
-if(CUDAToolkit_VERSION VERSION_LESS 11.8)
-  message(WARNING "The CUDA kernel needs nvcc 11.8 or newer, so GPUs will use Triton.")
-  return()
+if(CUDAToolkit_VERSION VERSION_LESS 12.0)
+  message(FATAL_ERROR "nvcc ${CUDAToolkit_VERSION} is older than 12.0")
 endif()
 
 include(targets.cmake)
@@ -12,9 +11,8 @@ execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE k
                 COMMAND_ERROR_IS_FATAL ANY)
 iofm_cuda_target_flags("$ENV{TORCH_CUDA_ARCH_LIST}" "${known_targets}" target_flags)
 if(NOT target_flags)
-  message(WARNING "TORCH_CUDA_ARCH_LIST names no GPU from 7.5 on that this nvcc knows, "
-                  "so the CUDA kernel is not built.")
-  return()
+  message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST='$ENV{TORCH_CUDA_ARCH_LIST}' names no GPU "
+                      "from 7.5 on that nvcc ${CUDAToolkit_VERSION} knows")
 endif()
 
 set(CMAKE_CUDA_STANDARD 17)

@@ -21,7 +21,7 @@ def load(name: str) -> ModuleType:
     advice = f"run `pip install .` in the source folder, with {needs}"
     try:
         module = importlib.import_module(name)
-    except ModuleNotFoundError:
+    except ModuleNotFoundError:  # setup.py's stub for a failed build raises its own ImportError
         raise ImportError(f"{name} is not built: {advice}") from None
     if module.__version__ != __version__:
         raise ImportError(f"{name} is of version {module.__version__}, not {__version__}: {advice}")
