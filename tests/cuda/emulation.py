@@ -63,7 +63,7 @@ def plans(module, card, dtype, shape, tf32=False):
     return module.plans(DTYPES.index(dtype), *shape, *card[1:3], card.architecture >= 80, tf32)
 
 
-def _cached(name, key, command):
+def cached(name, key, command):
     """Runs the compiler, unless an earlier test or run has made the same file."""
     output = BUILDS / hashlib.sha256(key).hexdigest()[:20] / name
     if not output.exists():
@@ -77,7 +77,7 @@ def _cached(name, key, command):
 def _compile(source, flags, csrc=CSRC):
     command = ["g++", *FLAGS, *flags, f"-I{EMULATOR}", f"-I{csrc}", "-xc++", source]
     text = subprocess.run([*command, "-E", "-P"], check=True, stdout=subprocess.PIPE).stdout
-    return _cached("object.o", repr((FLAGS, flags)).encode() + text, [*command, "-c"])
+    return cached("object.o", repr((FLAGS, flags)).encode() + text, [*command, "-c"])
 
 
 @functools.cache
@@ -93,7 +93,8 @@ def _host_objects():
         _compile(CSRC / "cuda/module.cpp", bindings),
         _compile(CSRC / "cuda/plan.cpp", PLAIN),
         _compile(CSRC / "cuda/device.cu", ()),
-        _compile(EMULATOR / "machine.cpp", ("-O2", "-fcf-protection=none")),
+        _compile(EMULATOR / "machine.cpp", ("-O2", "-fcf-protection=none", "-Dlaunch=run_launch")),
+        _compile(EMULATOR / "observer.cpp", ()),
         _compile(EMULATOR / "instructions.cpp", ("-O3", "-mf16c")),
     )
 
@@ -102,7 +103,7 @@ def build(flags=PLAIN, float64_source=CSRC):
     """The module's path. A planted fault rebuilds only the float64 kernels, from a changed copy."""
     sources = [float64_source if dtype == "kFloat64" else CSRC for dtype in DTYPE_NAMES]
     objects = [*_host_objects(), *map(_kernels, DTYPE_NAMES, [flags] * 4, sources)]
-    return _cached("_iofm_cuda.so", repr(objects).encode(), ["g++", "-shared", *flags, *objects])
+    return cached("_iofm_cuda.so", repr(objects).encode(), ["g++", "-shared", *flags, *objects])
 
 
 @functools.cache
