@@ -41,6 +41,7 @@ struct Outputs {
   void* attention;    // a [B, l] in the accumulation type, or null; 0 at dead pairs
   void* pair_scores;  // s, likewise
   void* state;        // for backward, in the kernel's own layout; null when none will follow
+  void* masses;       // GPUs only, or null: [2, B], the highest z and the sum of exp(z - highest)
 };
 
 struct Gradients {

@@ -295,7 +295,7 @@ class BackwardBlock : BackwardSlice<T> {
 
   // Sums G over the warps, and writes the block's share of dW and dh.
   IOFM_DEVICE void store_weight_gradients(int pass, bool continues) {
-    Quad<Number>* const sums = shared_at<Quad<Number>>(plan.sums) + place.lane;
+    Quad<Number>* const sums = shared_at<Quad<Number>>(0) + place.lane;
 #pragma unroll 1
     for (int warp = 0; warp < plan.warps; ++warp) {
       if (warp == place.warp) {
@@ -353,6 +353,7 @@ class BackwardBlock : BackwardSlice<T> {
       load_embeddings(tile);
 #pragma unroll 1
       for (int pass = 0; pass < plan.passes; ++pass) {
+        if (!one_pass) __syncthreads();  // the weights replace the last pass's sums
         if (first_tile || !one_pass) load_weights(pass);
         sweep_pairs(tile, pass);
         if (last_tile || !one_pass) store_weight_gradients(pass, !first_tile && !one_pass);
@@ -361,7 +362,9 @@ class BackwardBlock : BackwardSlice<T> {
     }
 #pragma unroll 1
     for (int word = blockIdx.x; word < plan.words; word += plan.slices) {
-      this->template store_bias_gradients<kWordSteps, kMath == Math::kCores ? 1 : 4>(word);
+      this->template store_bias_gradients<kWordSteps, kMath == Math::kCores ? 1
+                                                      : kWords == 1         ? 4
+                                                                            : 6>(word);
     }
   }
 };

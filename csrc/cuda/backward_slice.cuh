@@ -110,8 +110,8 @@ struct BackwardSlice {
       }
     }
 
-    Number* const exchange = shared_at<Number>(plan.sums);  // [warp][unit]
-    __syncthreads();                                        // its last readers are done
+    Number* const exchange = shared_at<Number>(0);  // [warp][unit]
+    __syncthreads();                                // its last readers are done
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const Number sum = sum_over_groups(sums[i / 2][i % 2]);

@@ -78,17 +78,17 @@ IOFM_DEVICE void add_tf32_slice(float (&c)[4], const uint32_t (&upper)[4],
   ptx::mma_tf32(c, {upper[2], lower[2], upper[3], lower[3]}, w[2], w[3]);
 }
 
-// In all of these, x[pair][half] are the lane's columns of sample group + 8 half, `weights` is the
-// warp's first staged row of W, and sums[pair][n] is an mma result for units 8 n to 8 n + 7.
+// In all of these, x[pair][half] are the lane's columns of sample group + 8 half, and sums[pair][n]
+// is an mma result for units 8 n to 8 n + 7. weight_at(n) gives its columns of unit 8 n + group.
 
-template <Math kMath, int kTiles>
+template <Math kMath, int kTiles, typename WeightAt>
 IOFM_DEVICE void add_tensor_product(float (&sums)[2][kTiles][4], const Quad<float> (&x)[2][2],
-                                    const float* weights, const Place& place) {
+                                    WeightAt weight_at) {
   using Split = Tf32Columns<kMath>;
   const Split a[2][2] = {{Split(x[0][0]), Split(x[0][1])}, {Split(x[1][0]), Split(x[1][1])}};
 #pragma unroll
   for (int n = 0; n < kTiles; ++n) {
-    const Split w(load_columns<kMath>(weights + 8 * n * kSlice + 4 * place.lane));
+    const Split w(weight_at(n));
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
       const Split &upper = a[pair][0], &lower = a[pair][1];
@@ -106,12 +106,12 @@ IOFM_DEVICE void add_tensor_product(float (&sums)[2][kTiles][4], const Quad<floa
   }
 }
 
-template <Math kMath, int kTiles, typename T>
+template <Math kMath, int kTiles, typename T, typename WeightAt>
 IOFM_DEVICE void add_tensor_product(float (&sums)[2][kTiles][4], const PackedQuad<T> (&x)[2][2],
-                                    const T* weights, const Place& place) {
+                                    WeightAt weight_at) {
 #pragma unroll
   for (int n = 0; n < kTiles; ++n) {
-    const PackedQuad<T> w = load_columns<kMath>(weights + 8 * n * kSlice + 4 * place.lane);
+    const PackedQuad<T> w = weight_at(n);
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
       const uint32_t a[4] = {x[pair][0].at[0], x[pair][1].at[0], x[pair][0].at[1],
@@ -126,6 +126,7 @@ IOFM_DEVICE void add_tensor_product(float (&sums)[2][kTiles][4], const PackedQua
 }
 
 // The same result without tensor cores: the members of a group pass their columns round.
+// `weights` is the warp's first staged row of W.
 template <int kTiles, typename T>
 IOFM_DEVICE void add_core_product(Sum<T> (&sums)[2][kTiles][4], const Quad<Sum<T>> (&x)[2][2],
                                   const T* weights, const Place& place) {

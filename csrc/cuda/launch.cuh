@@ -81,7 +81,10 @@ void forward(const Call& call, const Outputs& outputs) {
   });
 
   dispatch<T, 16, 32, 64>(plan, [&](auto math, auto units) {
-    launch(forward_kernel<T, decltype(math)::value, decltype(units)::value>,
+    constexpr Math kMath = decltype(math)::value;
+    constexpr int kUnits = decltype(units)::value;
+    launch(plan.one_slice ? &forward_kernel<T, kMath, kUnits, holds_all_units(kMath, kUnits)>
+                          : &forward_kernel<T, kMath, kUnits, false>,
            dim3(unsigned(plan.tiles), plan.splits), plan.warps * kWarp, plan.shared_bytes, call,
            arguments);
   });

@@ -49,6 +49,14 @@ void run_forward(const py::tuple& problem, const py::tuple& outputs, const py::t
   });
 }
 
+void run_forward_part(const py::tuple& problem, int pairs, py::handle scores, py::handle masses,
+                      const py::tuple& context) {
+  with_call(problem, context, [&](auto dtype, Call call) {
+    call.problem.pairs = pairs;
+    forward<decltype(dtype)::value>(call, {address(scores), {}, {}, {}, address(masses)});
+  });
+}
+
 void run_backward(const py::tuple& problem, py::handle state, py::handle grad_scores,
                   const py::tuple& gradients, const py::tuple& context) {
   with_call(problem, context, [&](auto dtype, const Call& call) {
@@ -72,7 +80,10 @@ py::tuple plans(int dtype, int64_t batch, int fields, int embed, int hidden, int
   const ForwardPlan first = plan_forward(problem, device, allow_tf32);
   const BackwardPlan second = plan_backward(problem, device, allow_tf32);
   py::dict forward = describe(first), backward = describe(second);
-  forward["pair_warps"] = first.pair_warps;
+  forward["one_slice"] = first.one_slice;
+  forward["sharers"] = first.sharers;
+  forward["step_rounds"] = first.step_pairs / (2 * first.pair_warps);
+  forward["embeddings_stay"] = first.embeddings.stride == 0;
   forward["all_fields"] = first.all_fields;
   forward["row_steps"] = ceil_div(first.slices, first.step_slices);
   backward["block_tiles"] = ceil_div(second.tiles, second.groups);
@@ -87,6 +98,7 @@ PYBIND11_MODULE(_iofm_cuda, module) {
   module.attr("__version__") = IOFM_VERSION;
   module.def("check_device", [](int index) { iofm::cuda::select_device(index); });
   module.def("forward", iofm::cuda::run_forward);
+  module.def("forward_part", iofm::cuda::run_forward_part);
   module.def("backward", iofm::cuda::run_backward);
   module.def("plans", iofm::cuda::plans);
 }

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kMostBlockPairs = 1024;  // bounds forward's table of each pair's fields
 constexpr int kMostSplits = 32;
+constexpr int kStepSlices = 8;         // that a warp multiplies between barriers, on narrow shapes
 constexpr int kReservedShared = 1024;  // what the driver keeps of shared memory, for each block
 
 int element_bytes(DType dtype) {
@@ -47,38 +48,43 @@ int resident_blocks(const Plan& plan, const Device& device) {
   return device.multiprocessors * std::min(by_registers, by_memory);
 }
 
-void lay_out_forward(ForwardPlan& plan, const Problem& problem) {
+// With `staying`, the embeddings have room for all their slices, and are copied once.
+void lay_out_forward(ForwardPlan& plan, const Problem& problem, bool staying) {
   const int number = sum_bytes(problem.dtype), threads = plan.warps * kWarp;
-  const int row_bytes = plan.step_slices * kSlice * element_bytes(problem.dtype);
-  const bool whole_rows = plan.step_slices == plan.slices;
   const auto buffer = [&](int rows, bool copied_once) {
-    const int bytes = rows * row_bytes;
-    return ForwardPlan::Buffer{reserve(plan, copied_once ? bytes : 2 * bytes),
-                               copied_once ? 0 : bytes};
+    const int slice_bytes = rows * kSlice * element_bytes(problem.dtype);
+    const int stride = copied_once ? 0 : plan.step_slices * slice_bytes;
+    return ForwardPlan::Buffer{reserve(plan, copied_once ? plan.slices * slice_bytes : 2 * stride),
+                               stride};
   };
+  const bool shares_slices = plan.sharers > 1 && holds_all_units(plan.math, plan.warp_units);
+  plan.pair_slots = std::min(plan.step_pairs, problem.pairs);
+  plan.all_fields = staying || problem.fields <= 2 * plan.pair_slots;
   plan.field_slots = plan.all_fields ? problem.fields : 2 * plan.pair_slots;
   plan.shared_bytes = 0;
   reserve(plan, problem.fields * kTile * 4);  // each slot's row of the embeddings
   plan.pair_fields = reserve(plan, std::min(problem.pairs, kMostBlockPairs) * 2);
   plan.units = reserve(plan, plan.passes * plan.pass_units * 2 * number);
-  plan.exchange = reserve(plan, threads * number);
+  plan.exchange =
+      reserve(plan, (shares_slices ? plan.warp_units + 4 : 1) * kForwardThreads * number);
   plan.softmax = reserve(plan, threads * 3 * number);
-  plan.embeddings = buffer(plan.field_slots * kTile, whole_rows && plan.all_fields);
-  plan.weights = buffer(plan.pass_units, whole_rows && plan.passes == 1);
+  plan.embeddings = buffer(plan.field_slots * kTile, staying);
+  plan.weights = buffer(plan.pass_units, plan.step_slices == plan.slices && plan.passes == 1);
   plan.awareness = buffer(2 * plan.pair_slots, false);
 }
 
-// Picks the longest step that fits in shared memory, if any does.
+// Picks the longest step that fits in shared memory, if any does. Embeddings stay if they can.
 bool fit_forward(ForwardPlan& plan, const Problem& problem, const Device& device) {
-  const auto fits = [&](int step_slices, bool all_fields) {
+  const auto fits = [&](int step_rounds, int step_slices, bool staying) {
+    plan.step_pairs = step_rounds * 2 * plan.pair_warps;
     plan.step_slices = std::min(step_slices, plan.slices);
-    plan.all_fields = all_fields;
-    lay_out_forward(plan, problem);
+    lay_out_forward(plan, problem, staying);
     return plan.shared_bytes <= device.shared_bytes;
   };
-  const bool few_fields = problem.fields <= 2 * plan.pair_slots;
-  return fits(plan.slices, true) || fits(8, few_fields) || fits(4, few_fields) ||
-         fits(2, few_fields) || fits(1, few_fields);
+  const bool many_rounds = holds_all_units(plan.math, plan.warp_units) && plan.sharers == 1;
+  const int rounds = many_rounds ? std::max(kStepSlices / plan.slices, 1) : 1;
+  return fits(rounds, plan.slices, true) || fits(1, 8, true) || fits(1, 4, true) ||
+         fits(1, 8, false) || fits(1, 4, false) || fits(1, 2, false) || fits(1, 1, false);
 }
 
 // Splits the pairs so that the last block ends soonest, and returns when, in rough steps.
@@ -86,13 +92,18 @@ int64_t split_forward(ForwardPlan& plan, const Problem& problem, const Device& d
   constexpr int kBlockCost = 4, kMergeCost = 8;
   const int round_pairs = 2 * plan.pair_warps, rounds = ceil_div(problem.pairs, round_pairs);
   const int blocks = resident_blocks(plan, device);
+  const int round_cost =
+      holds_all_units(plan.math, plan.warp_units)
+          ? ceil_div(plan.step_slices, plan.sharers) * ceil_div(plan.slices, plan.step_slices) +
+                (plan.sharers > 1)
+          : plan.passes * plan.slices;
   int64_t best = INT64_MAX;
   for (int splits = ceil_div(problem.pairs, kMostBlockPairs);
        splits <= std::min(rounds, kMostSplits); ++splits) {
     const int block_rounds = ceil_div(rounds, splits);
     const int64_t waves = ceil_div(plan.tiles * splits, blocks);
-    const int64_t cost = waves * (block_rounds * plan.passes * plan.slices + kBlockCost) +
-                         (splits > 1 ? kMergeCost : 0);
+    const int64_t cost =
+        waves * (block_rounds * round_cost + kBlockCost) + (splits > 1 ? kMergeCost : 0);
     if (cost < best) {
       best = cost;
       plan.block_pairs = block_rounds * round_pairs;
@@ -113,8 +124,8 @@ bool lay_out_backward(BackwardPlan& plan, const Problem& problem, const Device& 
   const int number = sum_bytes(problem.dtype);
   const int weight_bytes =
       plan.math == Math::kCores ? number : 2 * bfloat16_parts(problem.dtype, plan.math);
-  reserve(plan, plan.warp_units * kSlice * weight_bytes);
-  plan.sums = reserve(plan, std::max(plan.warp_units * kSlice, plan.warps * kWordUnits) * number);
+  reserve(plan, std::max(plan.warp_units * kSlice * std::max(weight_bytes, number),
+                         plan.warps * kWordUnits * number));
   plan.fields = fields_in_shared ? reserve(plan, 2 * problem.fields * kTile * kSlice * number) : -1;
   return plan.shared_bytes <= device.shared_bytes;
 }
@@ -124,13 +135,15 @@ bool lay_out_backward(BackwardPlan& plan, const Problem& problem, const Device& 
 ForwardPlan plan_forward(const Problem& problem, const Device& device, bool allow_tf32) {
   ForwardPlan plan{start_plan(problem, device, allow_tf32, {16, 32, 64})}, best{};
   const int chunks = ceil_div(problem.hidden, plan.warp_units);
+  const bool all_units = holds_all_units(plan.math, plan.warp_units);
+  plan.one_slice = all_units && plan.slices == 1;
   int64_t best_cost = INT64_MAX;
   for (plan.warps = kForwardThreads / kWarp; plan.warps > 0; plan.warps /= 2) {
-    for (int unit_warps = 1; unit_warps <= std::min({4, chunks, plan.warps}); unit_warps *= 2) {
-      plan.pair_warps = plan.warps / unit_warps;
-      plan.pair_slots = std::min(2 * plan.pair_warps, problem.pairs);
-      plan.pass_units = unit_warps * plan.warp_units;
-      plan.passes = ceil_div(chunks, unit_warps);
+    const int most_sharers = std::min({4, all_units ? plan.slices : chunks, plan.warps});
+    for (plan.sharers = 1; plan.sharers <= most_sharers; plan.sharers *= 2) {
+      plan.pair_warps = plan.warps / plan.sharers;
+      plan.pass_units = (all_units ? 1 : plan.sharers) * plan.warp_units;
+      plan.passes = ceil_div(problem.hidden, plan.pass_units);
       if (!fit_forward(plan, problem, device)) continue;
       const int64_t cost = split_forward(plan, problem, device);
       if (cost < best_cost) {

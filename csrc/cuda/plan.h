@@ -35,6 +35,11 @@ IOFM_INLINE constexpr int resident_threads(Math math, int warp_units) {
   return math != Math::kCores && warp_units <= 32 ? 512 : 256;
 }
 
+// Whether a forward kernel is only run where one warp holds every unit.
+IOFM_INLINE constexpr bool holds_all_units(Math math, int warp_units) {
+  return math != Math::kCores && warp_units <= kWordUnits;
+}
+
 struct Device {
   int multiprocessors;
   int shared_bytes;  // the most that a block may ask for
@@ -55,9 +60,12 @@ struct Plan {
 };
 
 struct ForwardPlan : Plan {
-  int pair_warps;   // warps side by side on two pairs each; the other warps take other units
+  bool one_slice;   // and one warp holds every unit, so W stays in registers; a template argument
+  int pair_warps;   // warps side by side on two pairs each
+  int sharers;      // warps on the same two pairs
   int block_pairs;  // of one split
-  int step_slices;  // copied to shared memory at a time
+  int step_pairs;   // copied to shared memory at a time: whole rounds
+  int step_slices;  // likewise
   bool all_fields;  // a step copies each field once, rather than two for each pair
   int field_slots;
   int pair_slots;
@@ -75,9 +83,9 @@ struct BackwardPlan : Plan {
   int groups;       // a block takes every groups-th tile
   int block_pairs;  // of one split; a multiple of `warps`
 
-  // Byte offsets into shared memory, which starts with h W. `fields` is -1 when a tile's
-  // embeddings and their gradients do not fit, and live in global memory.
-  int sums, fields;
+  // Shared memory starts with h W, whose place the warps' sums take after a pass. This is the byte
+  // offset of a tile's embeddings and their gradients, or -1 if they must live in global memory.
+  int fields;
 };
 
 ForwardPlan plan_forward(const Problem& problem, const Device& device, bool allow_tf32);

@@ -77,7 +77,13 @@ IOFM_DEVICE void finish_tile(const ForwardArguments<Number>& arguments, int64_t 
   const bool exists = sample < arguments.problem.batch;
   const Number inverse = softmax.total == 0 ? 0 : 1 / softmax.total;
   const Number score = softmax.total == 0 ? 0 : softmax.weighted / softmax.total;
-  if (threadIdx.x < kTile && exists) static_cast<T*>(outputs.scores)[sample] = narrow<T>(score);
+  if (threadIdx.x < kTile && exists) {
+    static_cast<T*>(outputs.scores)[sample] = narrow<T>(score);
+    if (Number* masses = static_cast<Number*>(outputs.masses)) {
+      masses[sample] = softmax.peak;
+      masses[arguments.problem.batch + sample] = softmax.total;
+    }
+  }
   if (!arguments.state.pairs) return;
 
   Couple<Number>* column = arguments.state.pairs + tile * pairs * kTile + local;

@@ -83,6 +83,12 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     _launch("forward", problem, outputs)
 
 
+def forward_part(problem: Problem, scores: Tensor) -> Tensor:
+    masses = scores.new_empty(2, len(scores), dtype=accumulation_dtype(scores.dtype))
+    _launch("forward_part", problem, len(problem.input_aware), scores, masses)
+    return masses
+
+
 def backward(problem: Problem, state: Tensor, grad_scores: Tensor) -> Gradients:
     gradients = native.empty_gradients(problem)
     _launch("backward", problem, state, grad_scores, gradients)

@@ -86,6 +86,15 @@ class Kernel(Protocol):
     def backward(self, problem: Problem, state: Tensor, grad_scores: Tensor) -> Gradients: ...
 
 
+class GpuKernel(Kernel, Protocol):
+    def forward_part(self, problem: Problem, scores: Tensor) -> Tensor:
+        """`scores` over only the first pairs, as many as I and O have rows.
+
+        Returns what joins it to other parts, [2, B]: the highest z, which is finite even without a
+        live pair, and the sum of exp(z - highest).
+        """
+
+
 def check_dimensions(name: str, tensor: Tensor, layout: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")

@@ -28,7 +28,7 @@ class Kernel(NamedTuple):
     dtype: str
     math: int
     warp_units: int
-    shared_only: bool = False
+    special: bool = False  # forward on one slice, or backward with its fields in shared memory
 
 
 class Resources(NamedTuple):
@@ -106,7 +106,7 @@ if __name__ == "__main__":
     print("|---" * 7 + "|")
     for kernel, resources in sorted(binary.kernels.items()):
         forward = kernel.direction == "forward"
-        if kernel.math != CORES and kernel.dtype != "float16" and (forward or kernel.shared_only):
+        if kernel.math != CORES and kernel.dtype != "float16" and (forward or kernel.special):
             loop, pairs = binary.product_loop(kernel), 1 + forward
             name = "TF32" if kernel.math == TF32 else kernel.dtype
             totals = len(loop), count(loop, "HMMA"), shared_bytes(loop)

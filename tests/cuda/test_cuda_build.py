@@ -51,8 +51,9 @@ def chosen_kernels(module, card, shapes, precisions):
     for shape, (dtype, tf32) in itertools.product(shapes, precisions):
         both = plans(module, card, dtype, shape, tf32)
         for direction, plan in zip(("forward", "backward"), both, strict=True):
-            shared_only = plan.get("fields_in_shared", False) and plan["math"] != CORES
-            template = dtype_name(dtype), plan["math"], plan["warp_units"], shared_only
+            special = plan["one_slice" if direction == "forward" else "fields_in_shared"]
+            special &= plan["math"] != CORES
+            template = dtype_name(dtype), plan["math"], plan["warp_units"], special
             yield Kernel(direction, *template), plan
 
 

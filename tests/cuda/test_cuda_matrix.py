@@ -21,6 +21,9 @@ PATH_CASES = {
     "two-words": Case(20, 8, 24, 50, dropout=0.2),
     "many-passes": Case(70, 4, 20, 270, absent=0.1),
     "streamed-rows": Case(18, 6, 330, 100, table_rows=30, values=True, dropout=0.1),
+    "four-share-slices": Case(18, 3, 120, 8, dropout=0.1),
+    "two-share-slices": Case(5, 4, 90, 20, table_rows=9, values=True),
+    "four-share-units": Case(3, 3, 200, 250),
     "tiles-in-a-row": Case(150, 5, 100, 12, absent=0.2),
     "sixteen-warps": Case(17, 35, 8, 24, absent=0.1),
     "whole-rounds": Case(3, 16, 6, 9),
@@ -127,10 +130,16 @@ class TestEmulatedOnce:
             assert {plan["warp_units"] for plan in chosen} == widths
             assert any(plan["splits"] > 1 for plan in chosen)
             assert any(plan["passes"] > 1 for plan in chosen)
-        assert {plan["warps"] // plan["pair_warps"] for plan in forward} == {1, 2, 4}
+        for narrow in (False, True):
+            kind = [
+                plan for plan in forward if (plan["math"] and plan["warp_units"] < 64) == narrow
+            ]
+            assert {plan["sharers"] for plan in kind} == {1, 2, 4}
+        assert {plan["one_slice"] for plan in forward if plan["step_rounds"] > 1} == {False, True}
         assert any(plan["warps"] < 8 for plan in forward)
         streamed = [plan for plan in forward if plan["row_steps"] > 1]
-        assert {plan["all_fields"] for plan in streamed} == {False, True}
+        ways = {(plan["all_fields"], plan["embeddings_stay"]) for plan in streamed}
+        assert ways == {(False, False), (True, False), (True, True)}
         assert {plan["fields_in_shared"] for plan in backward} == {False, True}
         assert any(plan["warps"] == 16 for plan in backward)
         assert {plan["passes"] > 1 for plan in backward if plan["block_tiles"] > 1} == {False, True}
