@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -66,7 +66,7 @@ class Predictor:
         self.model.to(choose_device(device)).use_backend(backend)
         return self
 
-    def raw_scores(self, rows: Rows) -> Floats:
+    def raw_scores(self, rows: Rows, shared_fields: Sequence[int] = ()) -> Floats:
         """Log-odds, unclipped predictions or ranking scores."""
         model = self.model
         few = 0 < len(rows) <= _FEW_ROWS and rows.ids.numel() <= _FEW_SLOTS
@@ -74,7 +74,7 @@ class Predictor:
             with torch.inference_mode():  # batching would cost as much as one row's score
                 found = model(*rows.inputs())
         else:
-            found = predict_scores(model, rows)
+            found = predict_scores(model, rows, shared_fields=shared_fields)
         scores = found.numpy().astype(np.float64)
         if not np.isfinite(scores).all():
             raise ValueError("a score is not finite: a row holds a value far too large to score")
@@ -135,11 +135,12 @@ class Predictor:
         """
         if top is not None and (not isinstance(top, Integral) or top < 0):
             raise ValueError(f"top must be an integer, 0 or more, not {top!r}")
-        scores = self.raw_scores(self._joined(context, candidates))
+        scores = self.raw_scores(*self._joined(context, candidates))
         best = _best_first(scores, top)
         return Ranking(best, self.finish(scores[best]))
 
-    def _joined(self, context: Any, candidates: Any) -> Rows:
+    def _joined(self, context: Any, candidates: Any) -> tuple[Rows, list[int]]:
+        """The candidates' whole rows, and the fields that the context fills."""
         encoder = self.encoder
         if encoder.fieldless:
             raise ValueError("rank needs rows with fields, to tell context from candidates")
@@ -153,8 +154,8 @@ class Predictor:
         fixed, many = fixed.widened(widths), many.widened(widths)
         slot_varies = torch.from_numpy(np.repeat(varies, widths))
         joined = replace(many, ids=torch.where(slot_varies, many.ids, fixed.ids))
-        if fixed.values is None and many.values is None:
-            return joined
-        own, shared = many.with_values().values, fixed.with_values().values
-        assert own is not None and shared is not None
-        return replace(joined, values=torch.where(slot_varies, own, shared))
+        if fixed.values is not None or many.values is not None:
+            own, shared = many.with_values().values, fixed.with_values().values
+            assert own is not None and shared is not None
+            joined = replace(joined, values=torch.where(slot_varies, own, shared))
+        return joined, [number for number, own in enumerate(varies) if not own]

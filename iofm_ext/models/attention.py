@@ -1,6 +1,7 @@
 """The fused op as a module: attention weights, and whatever makes I and O."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,7 +38,12 @@ class PairAttention(nn.Module):
         self.num_fields: int | None = options.get("num_fields")
 
     def forward(
-        self, embeddings: Tensor, mask: Tensor | None = None, *, return_pairs: bool = False
+        self,
+        embeddings: Tensor,
+        mask: Tensor | None = None,
+        *,
+        return_pairs: bool = False,
+        shared_fields: Sequence[int] = (),
     ) -> Any:
         """[B, m, k] -> y [B], or (y, a [B, l], s [B, l]). `mask` [B, m] is True where present."""
         m, k = self.num_fields, self.weight.shape[1]
@@ -46,28 +52,25 @@ class PairAttention(nn.Module):
         shape = embeddings.shape
         if len(shape) != 3 or shape[2] != k or (m is not None and shape[1] != m):
             raise ValueError(f"embeddings must be [batch, {m or 'm'}, {k}], not {list(shape)}")
-        return self._run(interaction, (embeddings,), shape[1], mask, return_pairs=return_pairs)
+        options = {"return_pairs": return_pairs, "shared_fields": shared_fields}
+        return self._run(interaction, (embeddings,), shape[1], mask, **options)
+
+    def over_embeddings(
+        self, embeddings: Tensor, features: Features, return_pairs: bool = False
+    ) -> Any:
+        mask, shared = features.field_mask(), features.shared_fields()
+        return self(embeddings, mask, return_pairs=return_pairs, shared_fields=shared)
 
     def over_table(
         self, table: nn.Embedding, features: Features, return_pairs: bool = False
     ) -> Any:
         """The same on a batch's table rows, which the op reads itself where it can."""
-        rows, values, present, _ = features
-        if rows.dim() == 3:
-            if shared := features.embed_shared_once(table):
-                m = rows.shape[1]
-                return self._run(table_interaction, shared, m, None, return_pairs=return_pairs)
-            return self(features.embed(table), features.field_mask(), return_pairs=return_pairs)
-        if values is None and present is not None:
-            rows = torch.where(present, rows, -1)
-        return self._run(
-            table_interaction,
-            (table.weight, rows),
-            rows.shape[1],
-            values,
-            sparse=table.sparse,
-            return_pairs=return_pairs,
-        )
+        form = features.table_form(table)
+        if form is None:
+            return self.over_embeddings(features.embed(table), features, return_pairs)
+        weight, index, values, sparse = form
+        options = {"sparse": sparse, "return_pairs": return_pairs}
+        return self._run(table_interaction, (weight, index), index.shape[1], values, **options)
 
     def penalty(self) -> Tensor | None:
         """attention_l2 |W|^2 + aware_l2 (|I|^2 + |O|^2) + factor_l2 |what makes I and O|^2."""
@@ -86,7 +89,7 @@ class PairAttention(nn.Module):
         return total
 
     def _run(
-        self, op: Any, source: tuple[Tensor, ...], m: int, liveness: Tensor | None, **options: bool
+        self, op: Any, source: tuple[Tensor, ...], m: int, liveness: Tensor | None, **options: Any
     ) -> Any:
         return op(
             *source,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from iofm_ext.models.tables import check_fits
+from iofm_ext.ops.backends import fuses_on_gpu
 from iofm_ext.ops.problem import pair_count
 
 Matrices = tuple[Tensor | None, Tensor | None]
@@ -56,6 +57,11 @@ class Factorized(nn.Module):
     def forward(self, num_fields: int) -> Matrices:
         shared, own = self.pair_factor, self.output_pair_factor
         input_basis, output_basis = self.input_basis, self.output_basis
+        both = input_basis is not None and output_basis is not None and own is None
+        if both and fuses_on_gpu(shared, input_basis, output_basis):  # type: ignore[arg-type]
+            from iofm_ext.ops.triton.step.products import Products  # which imports Triton
+
+            return Products.apply(shared, input_basis, output_basis)
         return (
             None if input_basis is None else shared @ input_basis,
             None if output_basis is None else (shared if own is None else own) @ output_basis,

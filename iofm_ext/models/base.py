@@ -12,6 +12,7 @@ from iofm_ext.models.fields import Features, Fields
 from iofm_ext.models.layers import MLP
 from iofm_ext.models.options import checked
 from iofm_ext.models.tables import check_tables_fit, grown_table, new_table
+from iofm_ext.ops.backends import fuses_on_gpu
 
 SomeModel = TypeVar("SomeModel", bound="Model")
 
@@ -70,15 +71,18 @@ class Model(nn.Module):
         self.fields = Fields(self.field_dims, fieldless, field_dropout)
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
+    def forward(
+        self, ids: Tensor, values: Tensor | None = None, *, shared_fields: Sequence[int] = ()
+    ) -> Tensor:
         """Raw scores [B].
 
         Args:
             ids: [B, m], numbered within each field and -1 where absent; or [B, m, n], padded
                 with -1, where a field's embedding is the sum of its v x.
             values: of the same shape; None stands for ones, and 0 for absent.
+            shared_fields: fields that you know to be alike in all samples, as in `interaction`.
         """
-        features = self.fields(ids, values, self.bias.dtype)
+        features = self._features(ids, values, shared_fields)
         return features.flag(self._score(features))
 
     @torch.no_grad()
@@ -87,6 +91,7 @@ class Model(nn.Module):
         training = [module for module in self.modules() if module.training]
         try:
             self.eval()
+            self.fields.check_arguments(ids, values)
             features = self.fields(ids, values, self.bias.dtype)
             terms = self._terms(features)
         finally:
@@ -178,8 +183,20 @@ class Model(nn.Module):
         self._configure(hidden=hidden, batch_norm=batch_norm, mlp_dropout=dropout)
         self.mlp = MLP(inputs, self._options["hidden"], batch_norm, dropout)
 
+    def _features(self, ids: Tensor, values: Tensor | None, shared: Sequence[int]) -> Features:
+        self.fields.check_arguments(ids, values)
+        if ids.is_cuda and (values is None or not values.requires_grad):
+            tables = self.tables()
+            # The kernels number a batch's slots in 32 bits.
+            if fuses_on_gpu(self.bias, *(t.weight for t in tables)) and 0 < ids.numel() < 2**30:
+                from iofm_ext.models.gathered import Gathered  # which imports Triton
+
+                linear = getattr(self, "linear", None)
+                return Gathered(self.fields, ids, values, shared, tables, linear, self.bias)
+        return self.fields(ids, values, self.bias.dtype)
+
     def _linear_score(self, features: Features) -> Tensor:
-        return features.embed(self.linear).sum((1, 2)) + self.bias
+        return features.linear_score(self.linear, self.bias)
 
     def _linear_terms(self, features: Features, **others: Tensor | None) -> Terms:
         return Terms(self.bias[0].clone(), features.embed(self.linear).squeeze(2), **others)
@@ -203,5 +220,5 @@ class DeepOnly(Model):
         return self.mlp(self._mlp_inputs(features)) + self.bias
 
     def _terms(self, features: Features) -> Terms:
-        linear = self.bias.new_zeros(features.rows.shape[:2])
+        linear = self.bias.new_zeros(features.embed(self.embedding).shape[:2])
         return Terms(self.bias[0].clone(), linear, deep=self.mlp(self._mlp_inputs(features)))

@@ -28,7 +28,7 @@ class DeepIOFM(IOFM):
 
     def _score(self, features: Features) -> Tensor:
         embeddings = features.embed(self.embedding)
-        pairs = self.interaction(embeddings, features.field_mask())
+        pairs = self.interaction.over_embeddings(embeddings, features)
         return self._linear_score(features) + pairs + self.mlp(embeddings)
 
     def _terms(self, features: Features) -> Terms:

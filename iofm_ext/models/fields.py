@@ -1,7 +1,7 @@
 """From ids numbered within each field to rows of one shared table."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,39 @@ _MOST_PADDED_SLOTS = 4  # in a field; beyond, finding the present slots costs le
 _FEWEST_TO_SHARE = 128  # samples; with fewer, looking for shared fields costs more than it saves
 
 
-class Features(NamedTuple):
-    """A checked batch. All but `stray` have the shape of the ids, [B, m] or [B, m, n]."""
+class TableForm(NamedTuple):
+    """The arguments of `table_interaction` that stand for a batch's embeddings."""
+
+    table: Tensor
+    rows: Tensor
+    values: Tensor | None = None
+    sparse: bool = False
+
+
+class Features(Protocol):
+    """A checked batch, as a model's `_score` and `_terms` read it."""
+
+    def embed(self, table: nn.Embedding) -> Tensor:
+        """[B, m, width]: each field's sum of v x, and 0 where it is absent."""
+
+    def table_form(self, table: nn.Embedding) -> TableForm | None:
+        """The same, where the op does better to read the rows itself."""
+
+    def linear_score(self, linear: nn.Embedding, bias: Tensor) -> Tensor:
+        """[B]: w0 + sum_i w_i x_i."""
+
+    def field_mask(self) -> Tensor | None:
+        """[B, m]: the fields that hold at least one feature. None stands for all."""
+
+    def shared_fields(self) -> Sequence[int]:
+        """Fields that are alike in all samples, where the op needs to be told."""
+
+    def flag(self, scores: Tensor) -> Tensor:
+        """`scores` [B] with NaN for the samples that have an id outside its field."""
+
+
+class TableRows(NamedTuple):
+    """`Features` in plain PyTorch. All but `stray` have the shape of the ids."""
 
     rows: Tensor  # table rows; an absent slot points at some row of its own field
     values: Tensor | None  # 0 in absent slots; None when all values are 1
@@ -20,7 +51,6 @@ class Features(NamedTuple):
     stray: Tensor | None  # [B]: samples with an id outside its field, where raising would sync
 
     def embed(self, table: nn.Embedding) -> Tensor:
-        """[B, m, width]: each field's sum of v x, and 0 where it is absent."""
         slotted = self.rows.dim() == 3 and self._can_inspect()
         wide = slotted and self.rows.shape[2] > _MOST_PADDED_SLOTS
         if wide and self.present is not None:
@@ -43,7 +73,18 @@ class Features(NamedTuple):
         sums = vectors.new_zeros(batch * fields, table.embedding_dim)
         return sums.index_add(0, slots // width, vectors).unflatten(0, (batch, fields))
 
-    def embed_shared_once(self, table: nn.Embedding) -> tuple[Tensor, Tensor] | None:
+    def linear_score(self, linear: nn.Embedding, bias: Tensor) -> Tensor:
+        return self.embed(linear).sum((1, 2)) + bias
+
+    def table_form(self, table: nn.Embedding) -> TableForm | None:
+        rows, values, present, _ = self
+        if rows.dim() == 3:
+            return self._embed_shared_once(table)
+        if values is None and present is not None:
+            rows = torch.where(present, rows, -1)
+        return TableForm(table.weight, rows, values, table.sparse)
+
+    def _embed_shared_once(self, table: nn.Embedding) -> TableForm | None:
         """`embed` for [B, m, n] as vectors and an index [B, m] into them, -1 where absent.
 
         A field that all samples share, as the context does in ranking, has one vector, so that the
@@ -66,23 +107,24 @@ class Features(NamedTuple):
         index[:, shared] = numbers[: len(shared)]
         index[:, own] = numbers[len(shared) :].view(batch, len(own))
         mask = self.field_mask()
-        return vectors, index if mask is None else torch.where(mask, index, -1)
+        return TableForm(vectors, index if mask is None else torch.where(mask, index, -1))
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Features":
-        return Features._make(None if part is None else change(part) for part in self)
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "TableRows":
+        return TableRows._make(None if part is None else change(part) for part in self)
 
     def _can_inspect(self) -> bool:
         """Branching on the batch's numbers would synchronise a GPU, and break a compiled graph."""
         return self.rows.is_cpu and self.stray is None and not torch.compiler.is_compiling()
 
     def field_mask(self) -> Tensor | None:
-        """[B, m]: the fields that hold at least one feature."""
         if self.present is None or self.present.dim() == 2:
             return self.present
         return self.present.any(2)
 
+    def shared_fields(self) -> Sequence[int]:
+        return ()
+
     def flag(self, scores: Tensor) -> Tensor:
-        """`scores` [B] with NaN for the stray samples."""
         return scores if self.stray is None else scores.masked_fill(self.stray, torch.nan)
 
 
@@ -141,9 +183,9 @@ class Fields(nn.Module):
             first, last = first.unsqueeze(1), last.unsqueeze(1)
         return (ids + first).clamp_(first, last)
 
-    def forward(self, ids: Tensor, values: Tensor | None, dtype: torch.dtype) -> Features:
+    def forward(self, ids: Tensor, values: Tensor | None, dtype: torch.dtype) -> TableRows:
+        """Of arguments that `check_arguments` has passed."""
         dims, offsets = self.dims, self.offsets
-        self._check_arguments(ids, values, dims.device)
         if ids.dim() == 3:
             dims, offsets = dims.unsqueeze(1), offsets.unsqueeze(1)
 
@@ -161,8 +203,7 @@ class Fields(nn.Module):
 
         present = ids >= 0 if any_absent else None
         rows = (ids.clamp(min=0) if any_absent else ids) + offsets
-        if self.dropout and self.training:
-            kept = torch.rand(ids.shape[:2], device=ids.device) >= self.dropout
+        if (kept := self.kept(ids)) is not None:
             kept = kept if ids.dim() == 2 else kept.unsqueeze(2).expand_as(ids)
             present = kept if present is None else present & kept
         if values is not None:
@@ -170,9 +211,16 @@ class Fields(nn.Module):
             if present is not None:
                 values = torch.where(present, values, 0.0)
             present = values != 0
-        return Features(rows, values, present, stray)
+        return TableRows(rows, values, present, stray)
 
-    def _check_arguments(self, ids: Tensor, values: Tensor | None, device: torch.device) -> None:
+    def kept(self, ids: Tensor) -> Tensor | None:
+        """bool [B, m]: the fields that this draw of field dropout leaves."""
+        if self.dropout and self.training:
+            return torch.rand(ids.shape[:2], device=ids.device) >= self.dropout
+        return None
+
+    def check_arguments(self, ids: Tensor, values: Tensor | None) -> None:
+        device = self.dims.device
         if not isinstance(ids, Tensor) or ids.dtype not in _ID_DTYPES:
             found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
             raise TypeError(f"ids must be a tensor of integers, not {found}")

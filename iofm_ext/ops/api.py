@@ -1,5 +1,6 @@
 """The interaction as users call it, on embeddings or on a table with an index."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from iofm_ext.ops.problem import (
     pair_count,
 )
 from iofm_ext.ops.reference import gather, reference
+from iofm_ext.ops.shared_fields import gains_from_sharing, score_sharing
 
 _FIELDS = Problem._fields
 
@@ -36,6 +38,7 @@ def interaction(
     *,
     shared_dropout: bool = False,
     return_pairs: bool = False,
+    shared_fields: Sequence[int] = (),
 ) -> Any:
     """The attention-weighted sum over all pairs of fields, y [B].
 
@@ -56,13 +59,20 @@ def interaction(
         backend: "auto", "cuda", "triton", "cpu" or "reference".
         shared_dropout: one dropout mask for all of a sample's pairs, as in AFM.
         return_pairs: return (y, a, s), with a and s [B, l], detached, and 0 at absent pairs.
+        shared_fields: fields that you know to be alike in all samples. Under `no_grad`, a GPU
+            scores the pairs among them once, where that is quicker.
     """
     check_source(embeddings, None)
     problem = Problem(
         embeddings, input_aware, output_aware, weight, bias, projection,  # type: ignore[arg-type]
         mask, None, None, None, temperature, dropout, shared_dropout,
     )  # fmt: skip
-    return _run(_completed(problem), backend, False, return_pairs)
+    problem = _completed(problem)
+    if len(shared_fields) and not return_pairs and gains_from_sharing(problem, shared_fields):
+        resolved = resolve(backend, embeddings.device, embeddings.dtype)
+        if resolved != "reference":
+            return score_sharing(problem, shared_fields, resolved)
+    return _run(problem, backend, False, return_pairs)
 
 
 def table_interaction(

@@ -1,17 +1,21 @@
-"""Which backend runs a call."""
+"""Which kernels run a call."""
 
 import functools
 import importlib
 import warnings
-from typing import cast
+from typing import Any, cast
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from iofm_ext.ops.problem import Kernel
 
 KERNELS = ("cuda", "triton", "cpu")
 BACKENDS = ("auto", *KERNELS, "reference")
 _PREFERRED = {"cuda": ("cuda", "triton"), "cpu": ("cpu",)}
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
 @functools.cache
@@ -28,20 +32,44 @@ def why_unavailable(name: str, device: torch.device, dtype: torch.dtype) -> str 
 
 
 @functools.cache
-def _best_backend(device: torch.device, dtype: torch.dtype) -> str:
-    reasons = []
-    for name in _PREFERRED.get(device.type, ()):
-        reason = why_unavailable(name, device, dtype)
-        if reason is None:
-            return name
-        reasons.append(f"{name}: {reason}")
-    advice = "; ".join(reasons) or "kernels exist for CPUs and NVIDIA GPUs"
+def _warn_of_plain_pytorch(device: torch.device, dtype: torch.dtype) -> None:
+    """Once, whether the op, the optimizer or the rest of a step is the first to lack its kernel."""
+    reasons = {
+        name: why_unavailable(name, device, dtype) for name in _PREFERRED.get(device.type, ())
+    }
+    causes = "; ".join(f"{name}: {reason}" for name, reason in reasons.items() if reason)
     warnings.warn(
-        f"no fused kernel takes {dtype} on {device}, so the slower PyTorch reference runs "
-        f"({advice}). `iofm doctor` tells more.",
+        f"some fused kernels cannot take {dtype} on {device}, so slower plain PyTorch stands in "
+        f"({causes or 'kernels exist for CPUs and NVIDIA GPUs'}). `iofm doctor` tells more.",
         stacklevel=2,
     )
+
+
+@functools.cache
+def _best_backend(device: torch.device, dtype: torch.dtype) -> str:
+    for name in _PREFERRED.get(device.type, ()):
+        if why_unavailable(name, device, dtype) is None:
+            return name
+    _warn_of_plain_pytorch(device, dtype)
     return "reference"
+
+
+def why_no_step_kernels(device: torch.device) -> str | None:
+    """Of the kernels around the op, such as the optimizers': C++ on a CPU, and Triton on a GPU."""
+    try:
+        if device.type == "cpu":
+            return kernel("cpu").why_unavailable(device, torch.float32)
+        return importlib.import_module("iofm_ext.ops.triton.runtime").why_not_on(device)
+    except ImportError as error:
+        return str(error)
+
+
+@functools.cache
+def has_step_kernels(device: torch.device) -> bool:
+    if why_no_step_kernels(device) is None:
+        return True
+    _warn_of_plain_pytorch(device, torch.float32)
+    return False
 
 
 def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -57,3 +85,28 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 # What torch.compiler.assume_constant_result sets; calling it would import the whole compiler.
 resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_traced(tensors: tuple[Any, ...]) -> bool:
+    """Whether something follows torch's ops, and so would miss a kernel that is called directly."""
+    return (
+        torch.compiler.is_compiling()
+        or is_in_torch_dispatch_mode()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or not _PLAIN_TYPES.issuperset(map(type, tensors))
+    )
+
+
+def has_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def fuses_on_gpu(*tensors: Tensor) -> bool:
+    """Whether a Triton kernel takes the place of torch's ops on these tensors of one device."""
+    return (
+        tensors[0].is_cuda
+        and not (is_traced(tensors) or has_tangents())
+        and all(tensor.dtype is torch.float32 for tensor in tensors)
+        and has_step_kernels(tensors[0].device)
+    )

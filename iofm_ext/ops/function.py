@@ -8,24 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from iofm_ext.ops import backends, launch
 from iofm_ext.ops.library import backward_op, forward_op
 from iofm_ext.ops.problem import TENSOR_FIELDS, Problem, check
-
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
-
-
-def _is_traced(tensors: tuple[Any, ...]) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or is_in_torch_dispatch_mode()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or not _PLAIN_TYPES.issuperset(map(type, tensors))
-    )
 
 
 def _any_requires_grad(tensors: tuple[Any, ...]) -> bool:
@@ -55,7 +41,7 @@ class FusedInteraction(torch.autograd.Function):
         numbers, kernel, backend, sparse = ctx.options
         problem = Problem(*tensors, *numbers)
         # Under create_graph the op leaves a node that refuses a second derivative.
-        if torch.is_grad_enabled() or _is_traced((grad_scores,)):
+        if torch.is_grad_enabled() or backends.is_traced((grad_scores,)):
             return None, *backward_op(*problem, backend, sparse, state, grad_scores)
         return None, *launch.backward(problem, kernel, sparse, state, grad_scores)
 
@@ -74,9 +60,9 @@ def fused_interaction(
     fields: Any = (*problem,)  # torch 2.6 cannot trace a slice of a named tuple
     inputs = fields[:6]
     save = torch.is_grad_enabled() and _any_requires_grad(inputs)
-    if forward_ad._current_level >= 0:  # an op would drop a tangent without a word
+    if backends.has_tangents():  # an op would drop a tangent without a word
         raise NotImplementedError("the fused kernels have no jvp; use backend='reference'")
-    if _is_traced(fields[:TENSOR_FIELDS]):
+    if backends.is_traced(fields[:TENSOR_FIELDS]):
         return forward_op(*problem, backend, sparse, return_pairs, save)
     check(problem, for_kernel=True)
     kernel = backends.kernel(resolved)

@@ -1,11 +1,11 @@
 """Running a kernel on a checked problem: memory layout, outputs, and the table's gradient."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from iofm_ext.ops.backends import fuses_on_gpu
 from iofm_ext.ops.native import empty_gradients
 from iofm_ext.ops.problem import (
     TENSOR_FIELDS,
@@ -28,7 +28,7 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor if _is_readable(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def _laid_out(problem: Problem) -> Problem:
+def laid_out(problem: Problem) -> Problem:
     tensors: Any = problem[:TENSOR_FIELDS]
     for tensor in tensors:
         if tensor is not None and not _is_readable(tensor):
@@ -61,7 +61,7 @@ def empty_outputs(problem: Problem, kernel: Kernel, return_pairs: bool, save: bo
 def forward(problem: Problem, kernel: Kernel, return_pairs: bool, save: bool) -> Outputs:
     outputs = empty_outputs(problem, kernel, return_pairs, save)
     if _has_pairs(problem):
-        kernel.forward(_laid_out(problem), outputs)
+        kernel.forward(laid_out(problem), outputs)
     else:
         outputs.scores.zero_()
     return outputs
@@ -70,7 +70,7 @@ def forward(problem: Problem, kernel: Kernel, return_pairs: bool, save: bool) ->
 def backward(
     problem: Problem, kernel: Kernel, sparse: bool, state: Tensor, grad_scores: Tensor
 ) -> tuple[Tensor, ...]:
-    problem = _laid_out(problem)
+    problem = laid_out(problem)
     if _has_pairs(problem):
         gradients = kernel.backward(problem, _readable(state), _readable(grad_scores))
     else:
@@ -87,27 +87,23 @@ def input_gradients(problem: Problem, gradients: Gradients, sparse: bool) -> tup
     if problem.index is None:
         return tensors
     slots, *parameters = tensors
-    shape, rows = problem.embeddings.shape, gradients.rows
-    if rows is None:
-        index, slots = problem.index.flatten(), slots.flatten(0, 1)
-        rows = index.clamp(0, shape[0] - 1)
-        if not sparse:  # absent slots hold zeros, and a GPU adds one row's copies in series
-            anywhere = torch.arange(index.shape[0], device=index.device) % shape[0]
-            rows = torch.where(index < 0, anywhere, rows)
+    return _table_gradient(problem, slots, gradients.rows, sparse), *parameters
+
+
+def _table_gradient(problem: Problem, slots: Tensor, rows: Tensor | None, sparse: bool) -> Tensor:
+    assert problem.index is not None
+    shape, index = problem.embeddings.shape, problem.index
+    if not sparse and fuses_on_gpu(slots):
+        from iofm_ext.ops.triton.step.row_sums import Copies, sum_copies
+        from iofm_ext.ops.triton.step.sorting import sort_rows
+
+        order = sort_rows(index.T.flatten().contiguous(), shape[0])
+        return sum_copies(Copies([slots]), order, shape[0], by_row=True)[0]
+    if rows is None:  # absent slots hold zeros
+        rows, slots = index.flatten().clamp(0, shape[0] - 1), slots.flatten(0, 1)
     if sparse:
-        table = torch.sparse_coo_tensor(rows.unsqueeze(0), slots, shape, check_invariants=False)
-    else:
-        table = _summed_by_row(slots, rows, shape[0])
-    return table, *parameters
-
-
-def _summed_by_row(slots: Tensor, rows: Tensor, table_rows: int) -> Tensor:
-    add_up = functools.partial(torch.ops.aten.embedding_dense_backward, slots, rows, table_rows)
-    if not slots.is_cuda or torch.are_deterministic_algorithms_enabled():
-        return add_up(-1, False)
-    # Or else recent versions of torch use atomics, and results would not repeat bit for bit.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        return add_up(-1, False)
-    finally:
-        torch._C._set_deterministic_algorithms(False)
+        return torch.sparse_coo_tensor(rows.unsqueeze(0), slots, shape, check_invariants=False)
+    if slots.is_cuda:  # this one sorts, where the other may use atomics, whose sums do not repeat
+        sums = slots.new_zeros(shape, dtype=accumulation_dtype(slots.dtype))
+        return sums.index_put_((rows,), slots.to(sums.dtype), accumulate=True).to(slots.dtype)
+    return torch.ops.aten.embedding_dense_backward(slots, rows, shape[0], -1, False)

@@ -4,12 +4,17 @@ import torch
 from torch import Tensor
 
 from iofm_ext.ops.native import load
-from iofm_ext.optim.rule import Rule, Target
+from iofm_ext.optim.rule import Rule, Target, Update
 
 _module = load("_iofm_cpu")
 
 
-def step(rule: Rule, tick: Tensor, targets: list[Target], grads: list[Tensor]) -> None:
+def step(updates: list[Update]) -> None:
+    for update in updates:
+        _step_group(*update)
+
+
+def _step_group(rule: Rule, tick: Tensor, targets: list[Target], grads: list[Tensor]) -> None:
     alive = []  # copies made here must outlive the call
     updates = []
     for target, grad in zip(targets, grads, strict=True):

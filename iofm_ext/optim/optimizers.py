@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -12,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from iofm_ext.ops.backends import has_step_kernels
 from iofm_ext.ops.native import on_huge_pages
 from iofm_ext.optim import reference
-from iofm_ext.optim.rule import Backend, Rule, Target
+from iofm_ext.optim.rule import Backend, Rule, Target, Update
 
 Group = dict[str, Any]
 _CLOCKS = ("clock", "row_clock")
@@ -47,21 +47,25 @@ class RowOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        work: dict[tuple[Backend, torch.device], dict[int, Update]] = {}
         for number, group in enumerate(self.param_groups):
             rule = self._rule(group)
-            work: dict[tuple[Backend, torch.device], tuple[list[Target], list[Tensor]]] = {}
             for param in group["params"]:
                 grad = param.grad
                 if grad is None:
                     continue
                 if grad.is_sparse and grad.sparse_dim() != 1:
                     grad = grad.to_dense()
-                targets, grads = work.setdefault((_backend_for(param), param.device), ([], []))
-                targets.append(self._prepare(param, group, rule, grad.is_sparse))
-                grads.append(grad)
-            for (backend, device), (targets, grads) in work.items():
-                backend.step(rule, self._tick(number, device), targets, grads)
-                torch.autograd.graph.increment_version([target.param for target in targets])
+                target = self._prepare(param, group, rule, grad.is_sparse)
+                updates = work.setdefault((_backend_for(param), param.device), {})
+                if number not in updates:
+                    updates[number] = Update(rule, self._tick(number, param.device), [], [])
+                updates[number].targets.append(target)
+                updates[number].grads.append(grad)
+        for (backend, _), updates in work.items():
+            backend.step(list(updates.values()))
+            changed = [target.param for update in updates.values() for target in update.targets]
+            torch.autograd.graph.increment_version(changed)
         return loss
 
     def catch_up(self, rows: Tensor | None = None) -> None:
@@ -200,11 +204,12 @@ class RowOptimizer(Optimizer):
         return Target(param, state.get("exp_avg"), squares, state["clock"], state.get("row_clock"))
 
     def _tick(self, number: int, device: torch.device) -> Tensor:
-        """[1, learning rate] of a group, at a fixed address so that a CUDA graph can read it."""
+        """A group's `Update.tick`, at a fixed address so that a CUDA graph can read it."""
         lr = self.param_groups[number]["lr"]
         tick, held = self._ticks.get((number, device), (None, None))
         if tick is None:
-            tick = torch.ones(2, dtype=torch.float64, device=device)
+            tick = torch.zeros(3, dtype=torch.float64, device=device)
+            tick[0].fill_(1)
         if isinstance(lr, Tensor):
             tick[1].copy_(lr.detach().reshape(()))
             self._ticks[number, device] = tick, None
@@ -304,16 +309,13 @@ def _filled(like: Tensor, shape: Sequence[int], dtype: torch.dtype, value: Any) 
 def _backend_for(param: Tensor) -> Backend:
     if param.is_contiguous():
         if param.is_cpu and param.dtype in (torch.float32, torch.float64):
-            return _load("native")
+            return _load("native", param.device)
         if param.is_cuda and param.dtype is torch.float32:
-            return _load("fused_gpu")
-    return _load("reference")
+            return _load("fused_gpu", param.device)
+    return cast(Backend, reference)
 
 
 @functools.cache
-def _load(backend: str) -> Backend:
-    try:
-        return cast(Backend, importlib.import_module(f"iofm_ext.optim.{backend}"))
-    except ImportError as error:
-        warnings.warn(f"the optimizer runs in plain PyTorch, which is slow: {error}", stacklevel=2)
-        return cast(Backend, reference)
+def _load(backend: str, device: torch.device) -> Backend:
+    name = backend if has_step_kernels(device) else "reference"
+    return cast(Backend, importlib.import_module(f"iofm_ext.optim.{name}"))

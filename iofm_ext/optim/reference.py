@@ -6,22 +6,23 @@ No shape depends on the data, so nothing here makes a GPU wait for the host.
 import torch
 from torch import Tensor
 
-from iofm_ext.optim.rule import MAX_STRETCHES, Rule, Target
+from iofm_ext.optim.rule import MAX_STRETCHES, Rule, Target, Update
 
 _CHUNK_ELEMENTS = 1 << 20  # bounds the temporaries when a whole table catches up
 
 
 @torch.no_grad()
-def step(rule: Rule, tick: Tensor, targets: list[Target], grads: list[Tensor]) -> None:
-    for target, grad in zip(targets, grads, strict=True):
-        rows = None
-        if grad.is_sparse:
-            rows, grad = _sum_copies(grad, target.squares.dtype)
-            if target.row_clock is not None:
-                _replay(rule, target, rows)
-                target.row_clock[rows] = target.clock + tick
-        target.clock.add_(tick)
-        _descend(rule, tick[1], target, rows, grad)
+def step(updates: list[Update]) -> None:
+    for rule, tick, targets, grads in updates:
+        for target, grad in zip(targets, grads, strict=True):
+            rows = None
+            if grad.is_sparse:
+                rows, grad = _sum_copies(grad, target.squares.dtype)
+                if target.row_clock is not None:
+                    _replay(rule, target, rows)
+                    target.row_clock[rows] = target.clock + tick[:2]
+            target.clock.add_(tick[:2])
+            _descend(rule, tick[1], target, rows, grad)
 
 
 @torch.no_grad()

@@ -28,11 +28,22 @@ class Target(NamedTuple):
     row_clock: Tensor | None  # float64 [rows, 2]: `clock` when each row was last brought up to date
 
 
+class Update(NamedTuple):
+    """One step of the parameters of one group."""
+
+    rule: Rule
+    # float64 [3]: 1 and the learning rate, which advance each clock; and a 0 that a backend may
+    # count in, if it leaves it 0
+    tick: Tensor
+    targets: list[Target]
+    grads: list[Tensor]
+
+
 class Backend(Protocol):
     """The functions of `native`, `fused_gpu` and `reference`."""
 
-    def step(self, rule: Rule, tick: Tensor, targets: list[Target], grads: list[Tensor]) -> None:
-        """Take a step and advance each clock by `tick`, float64 [2]: 1 and the learning rate."""
+    def step(self, updates: list[Update]) -> None:
+        """Take a step and advance each clock. All tensors are on one device."""
 
     def catch_up(self, rule: Rule, targets: list[Target], rows: Tensor | None) -> None:
         """Replay the missed steps of `rows` (int64 [n]; those outside are skipped) or of all."""

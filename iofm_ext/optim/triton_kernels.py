@@ -1,14 +1,10 @@
 # mypy: allow-untyped-defs
-"""Adagrad and Adam in Triton; reference.py defines the arithmetic.
-
-A sparse gradient arrives sorted by row, so that a row's copies form a run. A program owns a tile
-of ROWS entries, and updates the rows whose runs end in it. Runs that begin in earlier tiles get
-those tiles' partial sums from a first kernel. There are no atomics: results repeat bit for bit.
-"""
+"""Adagrad and Adam in Triton; reference.py defines the arithmetic."""
 
 import triton
 import triton.language as tl
 
+from iofm_ext.ops.triton.step.row_sums import run_ends
 from iofm_ext.optim import rule
 
 _MAX_STRETCHES = tl.constexpr(rule.MAX_STRETCHES)
@@ -22,9 +18,8 @@ def _one_minus_exp(x):
 
 
 @triton.jit
-def _descend(
-    param, mean, squares, grad, clock, tick, log_beta1, log_beta2, eps, decay, ADAM: tl.constexpr
-):
+def _descend(param, mean, squares, grad, clock, tick, settings, ADAM: tl.constexpr):
+    log_beta1, log_beta2, eps, decay = settings
     lr = tl.load(tick + 1).to(tl.float32)
     grad += decay * param
     if ADAM:
@@ -41,9 +36,8 @@ def _descend(
 
 
 @triton.jit
-def _stretch(
-    param, mean, squares, lr, start, n, log_beta1, log_beta2, eps, decay, ADAM: tl.constexpr
-):
+def _stretch(param, mean, squares, lr, start, n, settings, ADAM: tl.constexpr):
+    log_beta1, log_beta2, eps, decay = settings
     middle = (n + 1) / 2
     pull = decay * param
     if ADAM:
@@ -73,9 +67,7 @@ def _stretch(
 
 
 @triton.jit
-def _replay(
-    param, mean, squares, lr, start, missed, log_beta1, log_beta2, eps, decay, ADAM: tl.constexpr
-):
+def _replay(param, mean, squares, lr, start, missed, settings, ADAM: tl.constexpr):
     """lr, start and missed are [ROWS, 1]; the tile loops until its longest gap is closed."""
     most = tl.max(missed)
     done = tl.zeros_like(most)
@@ -83,9 +75,8 @@ def _replay(
         longest = tl.where(done < 2 ** (_MAX_STRETCHES - 2), tl.maximum(done, 1.0), 2 * most)
         n = tl.minimum(missed - done, longest)
         new_param, new_mean, new_squares = _stretch(
-            param, mean, squares, lr, start + done, tl.maximum(n, 1.0),
-            log_beta1, log_beta2, eps, decay, ADAM,
-        )  # fmt: skip
+            param, mean, squares, lr, start + done, tl.maximum(n, 1.0), settings, ADAM
+        )
         param = tl.where(n > 0, new_param, param)
         mean = tl.where(n > 0, new_mean, mean)
         squares = tl.where(n > 0, new_squares, squares)
@@ -94,130 +85,94 @@ def _replay(
 
 
 @triton.jit
-def _load_state(weights, means, all_squares, at, mask, ADAM: tl.constexpr):
-    param = tl.load(weights + at, mask, other=0.0)
-    mean = tl.load(means + at, mask, other=0.0) if ADAM else tl.zeros_like(param)
-    return param, mean, tl.load(all_squares + at, mask, other=1.0)
+def _load_state(state, at, mask, ADAM: tl.constexpr):
+    """`state` holds a Target's first three tensors."""
+    param = tl.load(state[0] + at, mask, other=0.0)
+    mean = tl.load(state[1] + at, mask, other=0.0) if ADAM else tl.zeros_like(param)
+    return param, mean, tl.load(state[2] + at, mask, other=1.0)
 
 
 @triton.jit
-def _store_state(weights, means, all_squares, at, mask, param, mean, squares, ADAM: tl.constexpr):
-    tl.store(weights + at, param, mask)
-    tl.store(all_squares + at, squares, mask)
+def _store_state(state, at, mask, param, mean, squares, ADAM: tl.constexpr):
+    tl.store(state[0] + at, param, mask)
+    tl.store(state[2] + at, squares, mask)
     if ADAM:
-        tl.store(means + at, mean, mask)
+        tl.store(state[1] + at, mean, mask)
 
 
 @triton.jit
-def dense_step(
-    weights, means, all_squares, clock, tick, grads, count, log_beta1, log_beta2, eps, decay,
-    ADAM: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = at < count
-    param, mean, squares = _load_state(weights, means, all_squares, at, mask, ADAM)
-    grad = tl.load(grads + at, mask, other=0.0).to(tl.float32)
-    param, mean, squares = _descend(
-        param, mean, squares, grad, clock, tick, log_beta1, log_beta2, eps, decay, ADAM
-    )
-    _store_state(weights, means, all_squares, at, mask, param, mean, squares, ADAM)
+def dense_step(jobs, ADAM: tl.constexpr, BLOCK: tl.constexpr):
+    """Each job is a parameter, with its share of the programs. The last program to end advances
+    all the clocks. A job without elements has only that done."""
+    for number in tl.static_range(len(jobs)):
+        state, clock, tick, grads, count, first_program, settings = jobs[number]
+        start = (tl.program_id(0) - first_program).to(tl.int64) * BLOCK
+        if (start >= 0) & (start < count):
+            at = start + tl.arange(0, BLOCK)
+            param, mean, squares = _load_state(state, at, at < count, ADAM)
+            grad = tl.load(grads + at, at < count, other=0.0).to(tl.float32)
+            param, mean, squares = _descend(param, mean, squares, grad, clock, tick, settings, ADAM)
+            _store_state(state, at, at < count, param, mean, squares, ADAM)
 
-
-@triton.jit(do_not_specialize=["count"])
-def sum_last_runs(
-    rows, order, values, carries, count,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    """carries[tile] = the sum of the tile's entries that name the same row as its last."""
-    tile = tl.program_id(0).to(tl.int64)
-    entry = tile * ROWS + tl.arange(0, ROWS)
-    last_row = tl.load(rows + tl.minimum(tile * ROWS + ROWS, count) - 1)
-    in_run = (entry < count) & (tl.load(rows + entry, entry < count, other=-1) == last_row)
-    source = tl.load(order + entry, in_run, other=0)
-    for first_column in range(0, WIDTH, COLUMNS):
-        column = first_column + tl.arange(0, COLUMNS)
-        mask = in_run[:, None] & (column < WIDTH)[None, :]
-        copies = tl.load(values + source[:, None] * WIDTH + column[None, :], mask, other=0.0)
-        tl.store(carries + tile * WIDTH + column, tl.sum(copies.to(tl.float32), 0), column < WIDTH)
-
-
-@triton.jit
-def _add_within_run(row_a, sum_a, row_b, sum_b):
-    return row_b, tl.where(row_a == row_b, sum_a + sum_b, sum_b)
-
-
-@triton.jit
-def _carried_in(rows, carries, end, row, column, WIDTH: tl.constexpr, ROWS: tl.constexpr):
-    """What the tiles before tile `end` hold of `row`."""
-    AT_ONCE: tl.constexpr = 4 * ROWS  # tiles; each turn of the loop waits for memory twice
-    total = tl.zeros(column.shape, tl.float32)
-    while end > 0:
-        earlier = end - 1 - tl.arange(0, AT_ONCE)
-        last_row = tl.load(rows + earlier * ROWS + ROWS - 1, earlier >= 0, other=-1)
-        same = (earlier >= 0) & (last_row == row)
-        mask = same[:, None] & (column < WIDTH)[None, :]
-        total += tl.sum(tl.load(carries + earlier[:, None] * WIDTH + column[None, :], mask, 0.0), 0)
-        end = tl.where(tl.sum(same.to(tl.int32)) == AT_ONCE, end - AT_ONCE, 0)
-    return total
+    ended = jobs[0][2] + 2
+    tl.debug_barrier()  # every warp has read its clock
+    if tl.atomic_add(ended, 1.0, sem="relaxed") == tl.num_programs(0) - 1:
+        both, later = tl.arange(0, 2), ()
+        for number in tl.static_range(len(jobs)):  # all loads first, so that they wait only once
+            advanced = tl.load(jobs[number][1] + both) + tl.load(jobs[number][2] + both)
+            later += (advanced,)  # type: ignore[assignment]
+        for number in tl.static_range(len(jobs)):
+            tl.store(jobs[number][1] + both, later[number])
+        tl.store(ended, 0.0)
 
 
 @triton.jit(do_not_specialize=["count", "table_rows"])
 def update_rows(
-    weights, means, all_squares, clock, row_clocks, rows, tick, order, values, carries,
-    count, table_rows, log_beta1, log_beta2, eps, decay,
+    state, clock, row_clocks, rows, tick, sums, count, table_rows, settings,
     ADAM: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Catch up (given row_clocks) and take a step (given values), on sorted rows or on all."""
-    tile = tl.program_id(0).to(tl.int64)
-    entry = tile * ROWS + tl.arange(0, ROWS)
-    if rows is None:
-        row = entry
-        owned = entry < count
+    """Catches up, given `row_clocks`, and takes a step, given the `sums` of sorted rows' runs.
+
+    Without a step, `rows` are in any order, and None stands for all.
+    """
+    entry = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    if sums is not None:
+        row, owned = run_ends(rows, entry, count, table_rows)
     else:
-        row = tl.load(rows + entry, entry < count, other=-1)
-        next_row = tl.load(rows + entry + 1, entry + 1 < count, other=-1)
-        owned = (row != next_row) & (row >= 0) & (row < table_rows)
-    wide_row = row.to(tl.int64)
+        row = entry if rows is None else tl.load(rows + entry, entry < count, other=-1)
+        owned = (row >= 0) & (row < table_rows)
+    row = row.to(tl.int64)
     if row_clocks is not None:
         steps, rates = tl.load(clock), tl.load(clock + 1)
-        last_step = tl.load(row_clocks + 2 * wide_row, owned, other=0.0)
-        last_rates = tl.load(row_clocks + 2 * wide_row + 1, owned, other=0.0)
+        last_step = tl.load(row_clocks + 2 * row, owned, other=0.0)
+        if sums is None:
+            owned &= last_step < steps
+            if rows is not None:  # a row goes to whichever of its copies sets its clock first
+                words = (row_clocks + 2 * row).to(tl.pointer_type(tl.int64))
+                now = steps.to(tl.int64, bitcast=True)
+                owned &= tl.atomic_xchg(words, now, owned, sem="relaxed") != now
+        last_rates = tl.load(row_clocks + 2 * row + 1, owned, other=0.0)
         missed = tl.where(owned, steps - last_step, 0.0).to(tl.float32)[:, None]
         mean_lr = (rates - last_rates).to(tl.float32)[:, None] / tl.maximum(missed, 1.0)
         start = last_step.to(tl.float32)[:, None]
-    if values is not None:
-        source = tl.load(order + entry, entry < count, other=0)
-        first_row = tl.load(rows + tile * ROWS)
-        # Only a run's last tile looks back, or the work would grow with the square of its length.
-        continued = tl.load(rows + tile * ROWS - 1, tile > 0, other=-1) == first_row
-        ends_here = tl.max((owned & (row == first_row)).to(tl.int32)) > 0
-        earlier_tiles = tl.where(continued & ends_here, tile, 0)
 
     for first_column in range(0, WIDTH, COLUMNS):
-        column = first_column + tl.arange(0, COLUMNS)
-        at = wide_row[:, None] * WIDTH + column[None, :]
-        mask = owned[:, None] & (column < WIDTH)[None, :]
-        param, mean, squares = _load_state(weights, means, all_squares, at, mask, ADAM)
+        column = first_column + tl.arange(0, COLUMNS)[None, :]
+        at, mask = row[:, None] * WIDTH + column, owned[:, None] & (column < WIDTH)
+        param, mean, squares = _load_state(state, at, mask, ADAM)
         if row_clocks is not None:
             param, mean, squares = _replay(
-                param, mean, squares, mean_lr, start, missed, log_beta1, log_beta2, eps, decay, ADAM
+                param, mean, squares, mean_lr, start, missed, settings, ADAM
             )
-        if values is not None:
-            present = (entry < count)[:, None] & (column < WIDTH)[None, :]
-            copies = tl.load(values + source[:, None] * WIDTH + column[None, :], present, other=0.0)
-            keys = tl.broadcast_to(row[:, None], (ROWS, COLUMNS))
-            grad = tl.associative_scan((keys, copies.to(tl.float32)), 0, _add_within_run)[1]
-            carry = _carried_in(rows, carries, earlier_tiles, first_row, column, WIDTH, ROWS)
-            grad += tl.where(keys == first_row, carry[None, :], 0.0)
-            param, mean, squares = _descend(
-                param, mean, squares, grad, clock, tick, log_beta1, log_beta2, eps, decay, ADAM
-            )
-        _store_state(weights, means, all_squares, at, mask, param, mean, squares, ADAM)
+        if sums is not None:
+            grad = tl.load(sums + entry[:, None] * WIDTH + column, mask, other=0.0)
+            param, mean, squares = _descend(param, mean, squares, grad, clock, tick, settings, ADAM)
+        _store_state(state, at, mask, param, mean, squares, ADAM)
 
     if row_clocks is not None:
-        if values is not None:
+        if sums is not None:
             steps += tl.load(tick)
             rates += tl.load(tick + 1)
         tl.debug_barrier()  # several warps may read one row's clock
-        tl.store(row_clocks + 2 * wide_row, steps, owned)
-        tl.store(row_clocks + 2 * wide_row + 1, rates, owned)
+        tl.store(row_clocks + 2 * row, steps, owned)
+        tl.store(row_clocks + 2 * row + 1, rates, owned)

@@ -1,6 +1,7 @@
 """Scores and metrics of a model on rows."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,14 @@ from iofm_ext.training.sources import Source, read, scan
 _BATCH_ROWS = 4096
 
 
-def predict_scores(model: nn.Module, rows: Source, batch_size: int = _BATCH_ROWS) -> Tensor:
-    """Raw scores [n] on the CPU, in the rows' order, taken in eval mode on the model's device."""
-    return _scores(model, rows, range(0, len(rows), batch_size), batch_size)
+def predict_scores(
+    model: nn.Module, rows: Source, batch_size: int = _BATCH_ROWS, **options: Any
+) -> Tensor:
+    """Raw scores [n] on the CPU, in the rows' order, taken in eval mode on the model's device.
+
+    `options` go to the model's call.
+    """
+    return _scores(model, rows, range(0, len(rows), batch_size), batch_size, **options)
 
 
 class Validation:
@@ -59,7 +65,7 @@ class Validation:
         return {name: value for name, value in found.items() if not math.isnan(value)}
 
 
-def _scores(model: nn.Module, rows: Source, starts: range, size: int) -> Tensor:
+def _scores(model: nn.Module, rows: Source, starts: range, size: int, **options: Any) -> Tensor:
     """Scores of the batches at `starts`, with zeros elsewhere."""
     weight = next(model.parameters())
     scores = weight.new_zeros(len(rows), dtype=torch.promote_types(weight.dtype, torch.float32))
@@ -71,7 +77,8 @@ def _scores(model: nn.Module, rows: Source, starts: range, size: int) -> Tensor:
             for start in starts:
                 at = start
                 for piece in read(rows, start, start + size).pieces():
-                    scores[at : at + len(piece)] = model(*piece.to(weight.device).inputs())
+                    inputs = piece.to(weight.device).inputs()
+                    scores[at : at + len(piece)] = model(*inputs, **options)
                     at += len(piece)
     finally:
         if was_training:

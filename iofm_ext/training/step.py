@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from iofm_ext.models import Model
+from iofm_ext.ops.backends import fuses_on_gpu
 from iofm_ext.optim import Adagrad, Adam
 from iofm_ext.training import distributed
 from iofm_ext.training.batches import Batch
@@ -18,14 +19,12 @@ from iofm_ext.training.settings import TrainSettings
 _EAGER_STEPS = 3  # before a capture: they create optimizer state, load kernels and tune cuBLAS
 
 
-def summed_loss(task: str, scores: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
-    """Logloss, half the squared error, or the logloss of each pair's difference in score."""
+def summed_loss(squared: bool, scores: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    """Half the squared error, or logloss."""
     labels = labels.to(scores.dtype)
-    if task == "regression":
+    if squared:
         errors = scores - labels
         return torch.dot(errors, errors if weights is None else errors * weights) / 2
-    if task == "ranking":
-        scores = scores[::2] - scores[1::2]
     return F.binary_cross_entropy_with_logits(scores, labels, weights, reduction="sum")
 
 
@@ -75,17 +74,31 @@ class Step:
         if self._processes > 1:
             batch = batch.share(self._rank, self._processes)
         scores = self._forward(batch.ids, batch.values)
+        if self._task == "ranking":  # the loss is that of each pair's difference in score
+            scores = scores[::2] - scores[1::2]
         labels = batch.labels
         if self._smoothing:
             labels = labels * (1 - self._smoothing) + self._smoothing / 2
-        loss = summed_loss(self._task, scores, labels, batch.weights)
-        penalty = self._model.penalty()
-        total = loss * self._scale if penalty is None else penalty.add(loss, alpha=self._scale)
-        total.backward()
+        self._differentiate(scores, labels, batch.weights)
         self._optimizer.step()
         for parameter in self._parameters:  # zero_grad() spends most of its time on profiler hooks
             parameter.grad = None
-        self.loss_sum += loss.detach()
+
+    def _differentiate(self, scores: Tensor, labels: Tensor, weights: Tensor | None) -> None:
+        terms = (self._task == "regression", scores, labels, weights)
+        slopes = None
+        if fuses_on_gpu(scores):
+            from iofm_ext.ops.triton.step.loss import add_loss  # which imports Triton
+
+            root, slopes = scores, add_loss(self.loss_sum, *terms, self._scale)
+        else:
+            loss = summed_loss(*terms)
+            self.loss_sum += loss.detach()
+            root = loss * self._scale
+        if (penalty := self._model.penalty()) is None or not penalty.requires_grad:
+            root.backward(slopes)
+        else:
+            torch.autograd.backward([penalty, root], [None, slopes])
 
 
 class GraphedStep:
@@ -101,7 +114,7 @@ class GraphedStep:
         # The graphs can share memory because nothing that one allocates outlives its replay.
         self._pool = torch.cuda.graph_pool_handle()
         self._eager_steps: Counter[torch.Size] = Counter()
-        self._inputs: dict[torch.Size, Batch] = {}
+        self._inputs: dict[torch.Size, tuple[Tensor, Batch]] = {}
         self._graphs: dict[torch.Size, torch.cuda.CUDAGraph] = {}
 
     def __call__(self, batch: Batch) -> None:
@@ -116,14 +129,20 @@ class GraphedStep:
         self._graphs[shape].replay()
 
     def _at_fixed_addresses(self, batch: Batch) -> Batch:
-        """For the warm-up too: Triton compiles a kernel anew for another alignment."""
+        """In one copy. For the warm-up too: Triton compiles anew for another alignment."""
         shape = batch.ids.shape
+        # The widest type goes first, so that each part starts at a multiple of its own size.
+        parts = {name: t for name, t in batch._asdict().items() if t is not None}
+        names = sorted(parts, key=lambda name: -parts[name].element_size())
+        pieces = [parts[name].reshape(-1).view(torch.uint8) for name in names]
         if shape not in self._inputs:
-            self._inputs[shape] = Batch._make(None if t is None else t.clone() for t in batch)
-        for fixed, fresh in zip(self._inputs[shape], batch, strict=True):
-            if fixed is not None and fresh is not None:
-                fixed.copy_(fresh)
-        return self._inputs[shape]
+            memory = torch.cat(pieces)
+            for name, piece in zip(names, memory.split([len(p) for p in pieces]), strict=True):
+                parts[name] = piece.view(parts[name].dtype).view(parts[name].shape)
+            self._inputs[shape] = memory, batch._replace(**parts)
+        memory, inputs = self._inputs[shape]
+        torch.cat(pieces, out=memory)
+        return inputs
 
     def _warm_up(self, inputs: Batch) -> None:
         main = torch.cuda.current_stream()

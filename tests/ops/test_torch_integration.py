@@ -1,5 +1,6 @@
 """The op under autocast, torch.compile, torch.export and autograd's corners."""
 
+import functools
 import warnings
 
 import pytest
@@ -159,9 +160,8 @@ def test_values_get_a_gradient(target):
 
 def test_auto_warns_once_when_only_the_reference_is_left(monkeypatch):
     monkeypatch.setattr(backends, "why_unavailable", lambda *_: "run pip install")
-    monkeypatch.setattr(
-        backends, "_best_backend", backends.functools.cache(backends._best_backend.__wrapped__)
-    )
+    for name in ("_best_backend", "_warn_of_plain_pytorch"):
+        monkeypatch.setattr(backends, name, functools.cache(getattr(backends, name).__wrapped__))
     tensors = leaves(inputs_on(Target("cpu"), SMALL))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

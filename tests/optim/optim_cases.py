@@ -1,5 +1,7 @@
 """Gradients and backends that the optimizer tests share."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -12,8 +14,7 @@ def use_backend(monkeypatch, name):
     """Send every parameter to one backend, and return the device to test it on."""
     if name == "fused_gpu":
         pytest.importorskip("triton")
-    backend = optimizers._load(name)
-    assert backend.__name__.endswith(name)
+    backend = importlib.import_module(f"iofm_ext.optim.{name}")
     monkeypatch.setattr(optimizers, "_backend_for", lambda param: backend)
     return "cuda" if name == "fused_gpu" and torch.cuda.is_available() else "cpu"
 

@@ -11,7 +11,6 @@ from optim_cases import NAMES, parameter, skewed_rows, sparse_gradient
 from torch.testing import assert_close
 
 from iofm_ext import optim
-from iofm_ext.optim import optimizers
 
 both = pytest.mark.parametrize("name", NAMES)
 
@@ -139,12 +138,6 @@ def test_autograd_sees_that_a_step_changed_the_parameter():
     optim.Adam([param]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-def test_a_missing_kernel_warns_and_takes_the_reference(monkeypatch):
-    monkeypatch.setitem(sys.modules, "iofm_ext.optim.native", None)
-    with pytest.warns(UserWarning, match="plain PyTorch"):
-        assert optimizers._load.__wrapped__("native") is optimizers.reference
 
 
 def test_training_does_not_import_the_compiler():

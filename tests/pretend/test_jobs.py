@@ -139,7 +139,7 @@ def test_resume_gives_the_unbroken_model(gpu, then, flag, command, tmp_path, mon
 
 
 def test_a_card_that_is_not_the_current_one(pretending):
-    device = pretending(90, 75)
+    device = pretending(90, 86)
     fitted = Classifier(**TINY, device="cuda:1").fit(ROWS, "click", valid=VALID)
     expected = Classifier(**TINY, device="cpu").fit(ROWS, "click", valid=VALID)
     assert_close(fitted.predict_proba(VALID), expected.predict_proba(VALID))

@@ -18,6 +18,7 @@ from pretend.run import environment
 
 triton = pytest.importorskip("triton")
 pytestmark = [needs_emulator, pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")]
+PROBE = ["_nothing", [1, 1, 1]]  # once in a process
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,9 @@ def test_every_kernel_is_launched(survey):
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.__name__)
 def test_the_driver_gets_the_grids_that_give_the_right_results(survey, pretending, call):
     received = [[launch["name"], launch["grid"]] for launch in survey["launches"][call.__name__]]
-    assert received and received == proven_grids(pretending(H100.architecture), call)
+    proven = proven_grids(pretending(H100.architecture), call)
+    assert proven.pop(0) == PROBE
+    assert proven and proven == [launch for launch in received if launch != PROBE]
 
 
 def test_blocks_have_the_threads_and_the_shared_memory_of_their_kernels(launches):
@@ -60,7 +63,9 @@ def test_blocks_have_the_threads_and_the_shared_memory_of_their_kernels(launches
 
 def test_arguments_arrive_as_they_were_given(launches):
     for launch in launches:
-        expected = [pytest.approx(x) if isinstance(x, float) else x for x in launch["given"]]
+        expected = [
+            pytest.approx(x, nan_ok=True) if isinstance(x, float) else x for x in launch["given"]
+        ]
         assert launch["arguments"] == expected, launch
 
 

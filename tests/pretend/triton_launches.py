@@ -3,9 +3,9 @@
 import inspect
 
 import triton
+from quick_interpreter import quick_calls
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
-from triton_backend.memory_checker import quick_calls
 
 from pretend import driver
 from pretend.memory import unobserved

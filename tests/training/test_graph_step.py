@@ -1,17 +1,15 @@
-"""What a CUDA graph needs of the step. Only the tests marked `gpu` capture a real one."""
+"""What a CUDA graph needs of the step."""
 
 import gc
-from contextlib import contextmanager, nullcontext
+import warnings
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 import torch
+from matrix import Target, inputs_on
 from planted import assert_same_weights, new_model, planted_rows, quick
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from iofm_ext.models import MODELS, build
+from iofm_ext.ops.verify import Case, evaluate
 from iofm_ext.training import fit
 from iofm_ext.training.batches import Batch
 from iofm_ext.training.step import GraphedStep, Step, build_optimizer
@@ -25,67 +23,25 @@ def step_and_batch(model, settings, device):
     return step, Batch(rows.ids, None, labels, torch.ones_like(labels))
 
 
-class NoHostTensors(TorchDispatchMode):
-    """A copy from the host cannot be captured. A read by the host fails on the meta device."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        assert all(tensor.is_meta or tensor.dim() == 0 for tensor in tensors), op
-        return op(*args, **(kwargs or {}))
-
-
-@pytest.mark.filterwarnings("ignore:no fused kernel")
-@pytest.mark.parametrize(
-    ("name", "task"),
-    [*((name, "binary") for name in MODELS), ("iofm", "regression"), ("iofm", "ranking")],
-)
-def test_a_step_needs_nothing_from_the_host(name, task):
-    model = build(name, [12, 10, 200], field_dropout=0.1)
-    step, batch = step_and_batch(model, quick(task=task, optimizer="adagrad"), "meta")
-    step(batch)
-    with NoHostTensors():
-        step(batch)
-    assert all(parameter.grad is None for parameter in model.parameters())
-
-
-def test_each_call_is_one_step_through_warm_up_capture_and_replay(monkeypatch):
-    ran, graphs, capturing = [], [], []
+def test_each_shape_gets_a_graph_and_each_call_is_one_step(gpu):
+    total, collecting = torch.zeros(1, device="cuda"), []
 
     def step(batch):
-        def work():
-            ran.append(batch.labels.tolist())
+        collecting.append(gc.isenabled() and torch.cuda.is_current_stream_capturing())
+        total.mul_(2).add_((batch.ids * batch.labels).sum())
 
-        if capturing:
-            graphs[-1].replay = work
-        else:
-            work()
-
-    @contextmanager
-    def capture(graph, *_, **__):
-        assert not gc.isenabled()
-        graphs.append(graph)
-        capturing.append(True)
-        yield
-        capturing.clear()
-
-    for name in ("Stream", "CUDAGraph", "current_stream", "graph_pool_handle"):
-        monkeypatch.setattr(torch.cuda, name, Mock)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "graph", capture)
-    labels = [[n] * (2 + n % 2) for n in range(12)]
-    batches = [Batch(torch.tensor(x), None, torch.tensor(x), None) for x in labels]
-    graphed = GraphedStep(step)
-    for batch in batches:
-        graphed(batch)
-    assert ran == labels == [batch.labels.tolist() for batch in batches]
-    assert len(graphs) == 2
-    assert gc.isenabled()
+    graphed, expected = GraphedStep(step), 0
+    for number in range(12):
+        ids = torch.full((2 + number % 2,), number, device="cuda")
+        graphed(Batch(ids.short(), None, torch.ones_like(ids).double(), None))
+        expected = 2 * expected + number * len(ids)
+    assert total.item() == expected
+    assert collecting == [False] * 8 and gc.isenabled()  # three warm-ups and a capture, twice
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_step_on_a_gpu_never_synchronises(sparse):
-    model = new_model("iofm", dropout=0.2, sparse=sparse)
+def test_a_step_on_a_gpu_never_synchronises(gpu, sparse):
+    model = new_model("iofm", dropout=0.2, field_dropout=0.1, sparse=sparse)
     step, batch = step_and_batch(model, quick(table_decay=0.01), "cuda")
     step(batch)
     step(batch)
@@ -108,8 +64,7 @@ def test_graphs_train_as_eager_steps_do(sparse):
     assert_same_weights(*models, 1e-4)
 
 
-@pytest.mark.gpu
-def test_each_replay_draws_a_new_dropout_mask():
+def test_each_replay_draws_a_new_dropout_mask(gpu):
     model = new_model("iofm", dropout=0.5, init_std=1.0)
     step, batch = step_and_batch(model, quick(learning_rate=1e-30), "cuda")
     graphed, losses = GraphedStep(step), []
@@ -118,3 +73,23 @@ def test_each_replay_draws_a_new_dropout_mask():
         graphed(batch)
         losses.append(step.loss_sum.item())
     assert len(set(losses)) == 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sparse", [False, True])
+def test_training_repeats_bit_for_bit(sparse):
+    settings = quick(device="cuda", sparse=sparse, batch_size=2048, table_decay=0.01)
+    models = [new_model("iofm", embed_dim=80, dropout=0.1) for _ in range(2)]
+    for model in models:
+        fit(model, planted_rows(20_000), None, settings)
+    assert_same_weights(*models)
+
+
+def test_a_step_leaves_torchs_settings_alone(gpu, monkeypatch):
+    monkeypatch.setattr(torch._C, "_set_deterministic_algorithms", None)
+    step, batch = step_and_batch(new_model("iofm"), quick(), "cuda")
+    inputs = inputs_on(Target("auto", "cuda"), case := Case(5, 3, 4, 4, table_rows=4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        step(batch)
+        assert evaluate(case, inputs, "auto")["grad_embeddings"].any()

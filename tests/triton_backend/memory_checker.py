@@ -5,6 +5,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+from quick_interpreter import quick_calls
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 NOBODY, MANY = -1, -2
@@ -15,11 +17,11 @@ class Region:
 
     def __init__(self, tensor):
         self.start, self.step = tensor.data_ptr(), tensor.element_size()
-        self.stop = self.start + tensor.nbytes
-        self.readers, self.writers = np.full((2, tensor.numel()), NOBODY)
-
-    def surrounds(self, other):
-        return self.start < other.start < other.stop <= self.stop
+        length = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        self.stop = self.start + length * self.step
+        self.readers, self.writers = np.full((2, length), NOBODY)
 
     def record(self, addresses, program, writing):
         elements = (addresses - self.start) // self.step
@@ -33,21 +35,27 @@ class Region:
 
 @contextmanager
 def checked_memory(arguments):
-    """Within it, each load or store must stay inside one argument, and programs must not race."""
-    regions = [Region(argument) for argument in arguments if isinstance(argument, torch.Tensor)]
-    # The whole state buffer stands in for missing arguments, and would excuse any access to it.
-    regions = [region for region in regions if not any(map(region.surrounds, regions))]
+    """Within it, each load or store must stay inside one argument, and programs must not race.
+
+    A program that has passed an atomic counter is taken to have waited for the others.
+    """
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    regions, waited = [Region(tensor) for tensor in tensors if tensor.numel()], set()
     builder = interpreter.interpreter_builder
     load, store = builder.create_masked_load, builder.create_masked_store
+    atomic = builder.create_atomic_rmw
 
     def check(pointers, mask, writing):
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)].astype(np.int64)
+        addresses = pointers.data[np.broadcast_to(mask.data != 0, pointers.data.shape)].astype(
+            np.int64
+        )
         if addresses.size:
             first, last = addresses.min(), addresses.max()
             inside = [region for region in regions if region.start <= first <= last < region.stop]
             assert inside, "an access is out of bounds"
-            program = np.ravel_multi_index(builder.grid_idx, builder.grid_dim)
-            inside[0].record(addresses, program, writing)
+            if builder.grid_idx not in waited:
+                program = np.ravel_multi_index(builder.grid_idx, builder.grid_dim)
+                inside[0].record(addresses, program, writing)
 
     def checked_load(pointers, mask, *rest):
         check(pointers, mask, writing=False)
@@ -57,22 +65,32 @@ def checked_memory(arguments):
         check(pointers, mask, writing=True)
         return store(pointers, value, mask, *rest)
 
+    def checked_atomic(operation, pointers, value, mask, *rest):
+        waited.add(builder.grid_idx)
+        check(pointers, mask, writing=True)
+        return atomic(operation, pointers, value, mask, *rest)
+
     with mock.patch.multiple(
-        builder, create_masked_load=checked_load, create_masked_store=checked_store
+        builder,
+        create_masked_load=checked_load,
+        create_masked_store=checked_store,
+        create_atomic_rmw=checked_atomic,
     ):
         yield
 
 
 @contextmanager
-def quick_calls():
-    """The interpreter patches the language anew at each call of a device function, which takes
-    half of its time. Within one launch, once for each module is enough."""
-    patch, patched = interpreter._patch_lang, {}
+def checked_launches():
+    """Every interpreted launch is checked, and memory that nobody wrote holds NaN."""
+    run = interpreter.InterpretedFunction.run
 
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
+    def checked_run(kernel, *arguments, **options):
+        with checked_memory(arguments), quick_calls():
+            return run(kernel, *arguments, **options)
 
-    with mock.patch.object(interpreter, "_patch_lang", patch_once):
-        yield
+    with mock.patch.object(interpreter.InterpretedFunction, "run", checked_run):
+        torch.set_deterministic_debug_mode("warn")  # which fills new tensors
+        try:
+            yield
+        finally:
+            torch.set_deterministic_debug_mode("default")

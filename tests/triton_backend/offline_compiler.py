@@ -2,7 +2,7 @@
 
     PYTHONPATH=bench python tests/triton_backend/offline_compiler.py 90
 
-prints a JSON list with one entry for each variant that sm_90 can be given.
+prints a JSON list with one entry for each variant.
 The launches come from the real dispatcher and go through Triton's own argument specialisation,
 so these are the variants that a card would compile.
 """
@@ -15,25 +15,26 @@ import sys
 import tempfile
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from op_shapes import FIVE_SHAPES
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
 
-from iofm_ext.ops.native import empty_gradients
 from iofm_ext.ops.problem import Outputs, Problem, pair_count
-from iofm_ext.ops.triton import state_bytes
-from iofm_ext.ops.triton.launch import backward_launches, forward_launches
-from iofm_ext.ops.triton.tiles import Card
+from iofm_ext.ops.triton import launch, state_bytes
+from iofm_ext.ops.triton.runtime import Card
 
-PROCESSORS = 132  # sways only which tiling a shape gets, and the sweep reaches them all
+PROCESSORS = 132
 PRECISIONS = {
     "float32": torch.float32,
     "tf32": torch.float32,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
 }
+OTHER_FORMS = [("float32", "masked"), ("float32", "table")]
 
 
 def pretend_card(arch):
@@ -45,20 +46,23 @@ def pretend_card(arch):
     triton.runtime.driver.set_active(card)
 
 
-def launches(shape, precision, arch, form="dense"):
-    """Every launch of a call, on tensors without memory."""
+def compiled_launches(shape, precision, arch, form="dense"):
+    """The kernel and the options of each launch of a call, on tensors without memory."""
     batch, fields, embed, hidden = shape
-    pairs = pair_count(fields)
+    pairs, found = pair_count(fields), []
 
     def empty(*sizes, dtype=PRECISIONS[precision]):
         return torch.empty(sizes, dtype=dtype, device="meta")
 
-    table, inference = form == "table", form == "inference"
+    def compile_only(kernel, *arguments, grid, warmup, **options):
+        found.append((run(kernel, *arguments, grid=grid, warmup=True, **options), options))
+
+    table = form == "table"
     problem = Problem(
         empty(1, embed) if table else empty(batch, fields, embed),
         *(empty(pairs, embed), empty(pairs, embed), empty(hidden, embed)),
         *(empty(hidden), empty(hidden)),
-        mask=empty(batch, fields, dtype=torch.bool) if inference else None,
+        mask=empty(batch, fields, dtype=torch.bool) if form == "masked" else None,
         index=empty(batch, fields, dtype=torch.int64) if table else None,
         values=empty(batch, fields) if table else None,
         seed=empty(1, dtype=torch.int64) if table else None,
@@ -66,16 +70,18 @@ def launches(shape, precision, arch, form="dense"):
         dropout=0.5 if table else 0,
         shared_dropout=False,
     )
-    per_pair = empty(batch, pairs if inference else 0, dtype=torch.float32)
-    state = empty(0) if inference else empty(state_bytes(problem), dtype=torch.uint8)
-    card = (Card(PROCESSORS, arch), precision == "tf32")
-    yield from forward_launches(problem, Outputs(empty(batch), per_pair, per_pair, state), *card)
-    if not inference:
-        yield from backward_launches(problem, state, empty(batch), empty_gradients(problem), *card)
-
-
-def compile_launch(launch):
-    return launch.kernel.run(*launch.arguments, grid=launch.grid, warmup=True, **launch.options)
+    state, run = empty(state_bytes(problem), dtype=torch.uint8), JITFunction.run
+    stand_ins = {
+        "card": lambda _: Card(PROCESSORS, arch),
+        "tf32_allowed": lambda: precision == "tf32",
+    }
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.multiple(launch, **stand_ins),
+    ):
+        launch.forward(problem, Outputs(empty(batch), None, None, state))
+        launch.backward(problem, state, empty(batch))
+    return found
 
 
 def cuobjdump(compiled, option):
@@ -113,21 +119,21 @@ def describe(compiled):
 
 
 def survey(arch):
-    """Every variant that a sweep over the dispatcher's thresholds and the benchmarks reach."""
+    """The benchmarks' variants, which between them take every tiling in every precision.
+
+    float32 is also compiled as the models call it, and with all that a call can add.
+    """
     pretend_card(arch)
-    sweep = itertools.product((1, 8192), (2, 12), (1, 17, 48), (1, 17, 33, 65))
-    shapes = [(None, shape) for shape in sweep] + list(FIVE_SHAPES.items())
-    forms = itertools.cycle(("dense", "table", "dense", "table", "inference"))
+    calls = [*((precision, "dense") for precision in PRECISIONS), *OTHER_FORMS]
     variants = {}
-    for (name, shape), precision in itertools.product(shapes, PRECISIONS):
-        for launch in launches(shape, precision, arch, "dense" if name else next(forms)):
-            compiled = compile_launch(launch)
+    for (name, shape), (precision, form) in itertools.product(FIVE_SHAPES.items(), calls):
+        for compiled, options in compiled_launches(shape, precision, arch, form):
             if compiled.hash not in variants:
-                variants[compiled.hash] = describe(compiled) | {"options": launch.options}
+                variants[compiled.hash] = describe(compiled) | {"options": options}
             variant = variants[compiled.hash]
-            if name:
+            if form != "table":
                 variant["benchmarks"].append([name, precision])
-            if name and precision == "float32" and variant["tensor_cores"]:
+            if (precision, form) == ("float32", "dense") and variant["tensor_cores"]:
                 variant["product_loop"] = product_loop(compiled)
     return list(variants.values())
 

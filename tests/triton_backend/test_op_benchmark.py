@@ -1,15 +1,16 @@
 """bench/op.py at toy sizes, so that its first minute on a GPU is not lost to a typo."""
 
 import json
-from contextlib import nullcontext
 from unittest import mock
 
 import harness
 import op
 import op_rivals
 import pytest
+import step_rivals
 import torch
 
+from iofm_ext import IOFM
 from iofm_ext.ops.backends import KERNELS, why_unavailable
 
 CPU = torch.device("cpu")
@@ -38,6 +39,18 @@ def test_rivals_compute_the_same_function(form):
     for call in op_rivals.PASSES.values():
         expected = call(op_rivals.fused("reference"), arguments)()
         torch.testing.assert_close(call(op_rivals.eager(form, 4, CPU), arguments)(), expected)
+
+
+@pytest.mark.parametrize("form", op_rivals.FORMS)
+def test_the_plain_model_is_iofm(form):
+    dims = step_rivals.field_dims(4, 20)
+    plain = step_rivals.PlainIOFM(dims, 5, 3, op_rivals.eager(form, 4, CPU))
+    ours = IOFM(dims, 5, 3, step_rivals.RANK, init_std=1.0)
+    *attention, factor, input_basis, output_basis = ours.interaction.parameters()
+    plain.others = torch.nn.ParameterList([factor, input_basis, output_basis, *attention])
+    plain.embedding, plain.linear = ours.tables()
+    ids = step_rivals.draw_batch(50, dims, CPU).ids
+    torch.testing.assert_close(plain(ids), ours(ids), rtol=1e-4, atol=1e-4)
 
 
 def test_every_part_runs_and_is_plotted(run, tmp_path):
@@ -87,19 +100,3 @@ def test_peak_memory_sees_what_is_freed_before_the_end():
     if peak is None:
         pytest.skip("needs Linux with glibc")
     assert 19e6 < peak < 25e6
-
-
-def test_the_harness_calls_torch_cuda_as_it_is_defined():
-    """Signature-checked stand-ins take the place of the card."""
-    names = ("Stream", "current_stream", "stream", "CUDAGraph", "graph", "synchronize")
-    names += ("reset_peak_memory_stats", "memory_allocated", "max_memory_allocated")
-    fakes = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in names}
-    fakes["stream"].return_value = nullcontext()
-    fakes["memory_allocated"].return_value, fakes["max_memory_allocated"].return_value = 3, 10
-    work, gpu = mock.Mock(), torch.device("cuda", 0)
-    with mock.patch.multiple(torch.cuda, **fakes):
-        assert harness.peak_memory(work, gpu) == 7
-        replay = harness.graphed(work, gpu)
-        work.reset_mock()
-        harness.time_rivals({"graph": replay}, gpu, seconds=0)
-    assert fakes["CUDAGraph"].return_value.replay.called and not work.called

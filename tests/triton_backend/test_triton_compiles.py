@@ -1,4 +1,4 @@
-"""Every variant that the dispatcher can choose compiles for real cards. No GPU is needed."""
+"""Every tiling that the dispatcher can choose compiles for real cards. No GPU is needed."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from iofm_ext.ops.triton.tiles import TILINGS
 
 # The most that one block may have, from the CUDA programming guide's compute capabilities.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-PRODUCT_KERNELS = ("score_pairs", "embedding_gradients", "parameter_partials")
+PRODUCT_KERNELS = ("score_samples", "embedding_gradients", "parameter_partials")
 TILE_OPTIONS = ("SAMPLES", "COLUMNS", "UNITS", "num_warps", "num_stages", "maxnreg")
 
 
@@ -39,11 +39,14 @@ def test_every_tile_was_compiled_in_every_precision(arch, variants):
     ]
     for name, tiling in TILINGS.items():
         if name != ("wide" if arch == 90 else "wide-sm90"):
-            forward = {("score_pairs", *tiling.forward), ("score_pairs", *tiling.forward_16_bit)}
-            # No more than four either: masks, ids, dropout and odd sizes add no variant.
-            assert sum(tile in forward for tile in tiles) == 4, name
-            assert tiles.count(("embedding_gradients", *tiling.embeddings)) == 4, name
-            assert tiles.count(("parameter_partials", *tiling.parameters)) == 4, name
+            forward = {
+                ("score_samples", *tiling.forward),
+                ("score_samples", *tiling.forward_16_bit),
+            }
+            # The four precisions, and float32 in two more forms.
+            assert sum(tile in forward for tile in tiles) == 6, name
+            assert tiles.count(("embedding_gradients", *tiling.embeddings)) == 6, name
+            assert tiles.count(("parameter_partials", *tiling.parameters)) == 6, name
 
 
 def test_every_variant_fits_shared_memory(arch, variants):

@@ -9,14 +9,12 @@ from iofm_ext.ops.verify import Case, evaluate
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-from memory_checker import checked_memory, quick_calls  # noqa: E402
 
 from iofm_ext.ops import triton as backend  # noqa: E402
-from iofm_ext.ops.triton import launch  # noqa: E402
-from iofm_ext.ops.triton.launch import Launch  # noqa: E402
-from iofm_ext.ops.triton.tiles import TILINGS, Card, choose_tiling  # noqa: E402
+from iofm_ext.ops.triton import launch, runtime  # noqa: E402
+from iofm_ext.ops.triton.runtime import Card  # noqa: E402
+from iofm_ext.ops.triton.tiles import TILINGS, choose_tiling  # noqa: E402
 
-ON_GPU = torch.cuda.is_available()
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 EVERYTHING = {"table_rows": 50, "absent": 0.1, "dropout": 0.2}
 # Each crosses its tiling's edges in B, and in k and t where the kernels loop over those.
@@ -30,23 +28,9 @@ TILING_CASES = {
 }
 
 
-def run_checked(launches, _):
-    for kernel, grid, arguments, options in launches:
-        with checked_memory(arguments), quick_calls():
-            kernel[grid](*arguments, **options)
-
-
 @pytest.fixture
-def target(monkeypatch):
-    if ON_GPU:
-        if reason := backend.why_unavailable(torch.device("cuda", 0), torch.float32):
-            pytest.skip(reason)
-        yield Target("triton", "cuda", DTYPES)
-        return
-    monkeypatch.setattr(backend, "_run", run_checked)
-    torch.set_deterministic_debug_mode("warn")  # which fills new tensors with NaN
-    yield Target("triton", "cpu", DTYPES, simulated=True)
-    torch.set_deterministic_debug_mode("default")
+def target(device):
+    return Target("triton", device, DTYPES, simulated=device == "cpu")
 
 
 class TestTriton(Matrix):
@@ -58,14 +42,16 @@ class TestTriton(Matrix):
 def test_every_tiling(target, monkeypatch, name, dtype):
     case, card = TILING_CASES[name]
     assert choose_tiling((case.batch, case.fields, case.embed, case.hidden), card) is TILINGS[name]
-    monkeypatch.setattr(backend, "_card", lambda device: card._replace(capability=90))
+    monkeypatch.setattr(launch, "card", lambda device: card)
     monkeypatch.setattr(launch, "choose_tiling", lambda *_: TILINGS[name])
     assert_accurate(target, case, dtype)
 
 
-@pytest.mark.parametrize("fields", [7, 12])
-def test_the_softmax_over_many_pairs(target, fields):
-    assert_accurate(target, Case(3, fields, 4, 4, absent=0.2), torch.float32)
+@pytest.mark.parametrize("processors", [0, 1], ids=["one-program", "split"])
+@pytest.mark.parametrize("common", [{}, {"mean": 1.0, "std": 0.1}], ids=["centred", "common-mean"])
+def test_the_softmax_over_many_pairs(target, monkeypatch, processors, common):
+    monkeypatch.setattr(launch, "card", lambda device: Card(processors, 90))
+    assert_accurate(target, Case(3, 12, 4, 4, absent=0.2, **common), torch.float32)
 
 
 @pytest.mark.parametrize("case", [SMALL, Case(6, 3, 20, 20)], ids=["resident", "streamed"])
@@ -90,10 +76,11 @@ def test_float64_is_refused(target):
 
 @pytest.mark.parametrize(
     ("capability", "version", "usable"),
-    [(75, "3.9.0", False), (90, "3.6.0", True), (100, "3.8.0", False), (100, "3.10.0", True)],
+    [(90, "3.6.0", True), (100, "3.8.0", False), (100, "3.10.0", True)],
 )
 def test_cards_that_triton_gets_wrong_are_refused(monkeypatch, capability, version, usable):
-    monkeypatch.setattr(backend, "_card", lambda device: Card(1, capability))
+    monkeypatch.setattr(runtime, "why_not_on", lambda device: None)
+    monkeypatch.setattr(runtime, "card", lambda device: Card(1, capability))
     monkeypatch.setattr(triton, "__version__", version)
     assert (backend.why_unavailable(torch.device("cuda", 0), torch.float32) is None) == usable
 
@@ -110,8 +97,8 @@ def _copy(source, copies, step):
     tl.store(copies + offsets, tl.load(source + offsets))
 
 
-@pytest.mark.skipif(ON_GPU, reason="tests the checks on the interpreter")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests the checks on the interpreter")
 @pytest.mark.parametrize(("step", "fault"), [(5, "out of bounds"), (3, "race")])
-def test_planted_faults_are_caught(step, fault):
+def test_planted_faults_are_caught(device, step, fault):
     with pytest.raises(Exception, match=fault):
-        run_checked([Launch(_copy, (2,), (torch.ones(8), torch.ones(8), step), {})], None)
+        _copy[(2,)](torch.ones(8), torch.ones(8), step)

@@ -1,8 +1,8 @@
 """The backward kernels. Nothing is recomputed, and no two programs write to one place.
 
-Forward left the attention a, the slope dy/dz = a (s - y) / temperature and the ReLU's bits M. The
-gradient of the embeddings sums over pairs and those of the parameters sum over samples, so each has
-a kernel whose loop runs along its sum. That needs no atomics, and results repeat bit for bit.
+Forward left each pair's z and s, the ReLU's bits M and each sample's softmax. The gradient of the
+embeddings sums over pairs and those of the parameters sum over samples, so each has a kernel whose
+loop runs along its sum. That needs no atomics, and results repeat bit for bit.
 """
 
 import triton
@@ -19,14 +19,15 @@ from iofm_ext.ops.triton.numerics import (
     widen,
 )
 from iofm_ext.ops.triton.pairs import (
-    ABSENT,
     drop,
     dropout_keys,
+    find_rows,
     load_bits,
     load_rows,
     partner_at,
     partner_range,
 )
+from iofm_ext.ops.triton.softmax import DEAD, attend, load_softmax
 
 ELEMENTS = tl.constexpr(256)  # of dI and dO in a program of `sum_partials`
 
@@ -41,34 +42,37 @@ def _load_parts(
     return high, middle, tl.load(pointers + 2 * height * width, inside, 0.0)
 
 
+@triton.jit
+def _attend_saved(saved: Block, softmax: Block, at: Block, inside: Block) -> tuple[Block, Block]:
+    return attend(
+        softmax, tl.load(saved[0] + at, inside, DEAD), tl.load(saved[1] + at, inside, 0.0)
+    )
+
+
 @triton.jit(
-    do_not_specialize=[
-        *("batch", "fields", "embed", "hidden", "words", "threshold", "own_masks", "has_values")
-    ]
+    do_not_specialize=["batch", "fields", "table_rows", "hidden", "words", "threshold", "own_masks"]
 )
 def embedding_gradients(
-    source: Block,  # [N, width]
-    rows: Block,  # [m, stride]
+    source: Block,
     aware: Block,  # [l, 2, width]
     scaled_parts: Block,  # [3, height, width]
-    attention: Block,  # [l, stride]
-    slopes: Block,  # [l, stride]
-    bits: Block,  # [l, words, stride]
-    seed: Block,  # [1]
+    softmaxes: Block,  # [4, stride]
+    saved: Block,  # z and s [l, stride], and the ReLU's bits [l, words, stride]
     grad_scores: Block,  # [B]
-    values: Block,  # [B, m], if has_values
+    seed: Block,  # [1] or None
+    threshold: Block,
+    own_masks: Block,
     grad_embeddings: Block,  # out: [B, m, k]
     batch: Block,
     fields: Block,
+    table_rows: Block,
     embed: Block,
     hidden: Block,
     stride: Block,
     width: Block,
     height: Block,
     words: Block,
-    threshold: Block,
-    own_masks: Block,
-    has_values: Block,
+    coldness: Block,
     SAMPLES: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNITS: tl.constexpr,
@@ -82,48 +86,42 @@ def embedding_gradients(
     columns = program % slices * COLUMNS + tl.arange(0, COLUMNS)
     field = program // slices % fields
     samples = program // slices // fields * SAMPLES + tl.arange(0, SAMPLES)
-    inside = samples < stride
-    keys = dropout_keys(seed, threshold, samples)
+    inside, sizes = samples < stride, (batch, fields, table_rows)
+    softmax = load_softmax(softmaxes + samples, stride, inside)
+    keys = dropout_keys(seed, samples)
     if RESIDENT:
         high, middle, low = _load_parts(scaled_parts, tl.arange(0, UNITS), columns, width, height)
 
     total = tl.zeros([SAMPLES, COLUMNS], tl.float32)
     for distance in range(1, fields):
         partner, pair = partner_at(field, distance, fields)
-        other_rows = tl.load(rows + partner * stride + samples, inside, ABSENT)
+        found = find_rows(source, sizes, samples, partner)
         if RESIDENT:
-            on = load_bits(bits, pair, 0, samples, words, stride, UNITS)
+            on = load_bits(saved[2], pair, 0, samples, words, stride, UNITS)
             back = dot_parts(on, high, middle, low, tl.zeros_like(total), PARTS)
         else:
             back = tl.zeros_like(total)
             for unit in range(0, hidden, UNITS):
-                on = load_bits(bits, pair, unit, samples, words, stride, UNITS)
+                on = load_bits(saved[2], pair, unit, samples, words, stride, UNITS)
                 units = unit + tl.arange(0, UNITS)
                 high, middle, low = _load_parts(scaled_parts, units, columns, width, height)
                 back = add_apart(
                     back, dot_parts(on, high, middle, low, tl.zeros_like(total), PARTS)
                 )
-        other = widen(load_rows(source, other_rows, other_rows >= 0, columns, width))
-        a = tl.load(attention + pair * stride + samples, inside, 0.0)
-        slope = tl.load(slopes + pair * stride + samples, inside, 0.0)
+        other = widen(load_rows(source, found, found[0] >= 0, columns, embed))
+        a, slope = _attend_saved(saved, softmax, pair * stride + samples, inside)
         input_aware = tl.load(aware + pair * 2 * width + columns, columns < width, 0.0)
         output_aware = tl.load(aware + (pair * 2 + 1) * width + columns, columns < width, 0.0)
         direct = drop(
             a[:, None] * output_aware[None, :], keys, pair * own_masks, columns, threshold
         )
-        total += other * (back * slope[:, None] * input_aware[None, :] + direct)
+        total += other * (back * (coldness * slope)[:, None] * input_aware[None, :] + direct)
 
-    slots, real = samples * fields + field, samples < batch
-    scale = widen(tl.load(grad_scores + samples, real, 0.0))
-    if has_values != 0:
-        scale *= widen(tl.load(values + slots, real, 0.0))
-    present = tl.load(rows + field * stride + samples, inside, ABSENT) >= 0
-    total = tl.where(present[:, None], total * scale[:, None], 0.0)
-    slots, columns = slots.to(tl.int64)[:, None], columns[None, :]
-    if embed == width:  # the compiler knows `width` to be a multiple of 16, and stores vectors
-        store(grad_embeddings + slots * width + columns, total, real[:, None] & (columns < width))
-    else:
-        store(grad_embeddings + slots * embed + columns, total, real[:, None] & (columns < embed))
+    rows, values = find_rows(source, sizes, samples, field)
+    scale = values * widen(tl.load(grad_scores + samples, samples < batch, 0.0))
+    total = tl.where((rows >= 0)[:, None], total * scale[:, None], 0.0)
+    target = grad_embeddings + (samples * fields + field).to(tl.int64)[:, None] * embed + columns
+    store(target, total, (samples < batch)[:, None] & (columns < embed)[None, :])
 
 
 @triton.jit
@@ -137,25 +135,28 @@ def _parts_as_columns(x: Block) -> Block:
 
 @triton.jit(
     do_not_specialize=[
-        *("batch", "fields", "words", "groups", "span", "unit_tiles", "threshold", "own_masks")
+        *("batch", "fields", "table_rows", "words", "groups", "span", "unit_tiles"),
+        *("threshold", "own_masks"),
     ]
 )
 def parameter_partials(
-    source: Block,  # [N, width]
-    rows: Block,  # [m, stride]
+    source: Block,
     aware: Block,  # [l, 2, width]
     scaled_weight: Block,  # [height, width]
-    attention: Block,  # [l, stride]
-    slopes: Block,  # [l, stride]
-    bits: Block,  # [l, words, stride]
-    seed: Block,  # [1]
+    softmaxes: Block,  # [4, stride]
+    saved: Block,  # z and s [l, stride], and the ReLU's bits [l, words, stride]
     grad_scores: Block,  # [B]
+    seed: Block,  # [1] or None
+    threshold: Block,
+    own_masks: Block,
     input_partials: Block,  # out: [shards, unit_tiles, l, width]
     output_partials: Block,  # out: [shards, l, width]
     weight_partials: Block,  # out: [shards, groups, height, width]
     bias_partials: Block,  # out: [shards, groups, height]
     batch: Block,
     fields: Block,
+    table_rows: Block,
+    embed: Block,
     stride: Block,
     width: Block,
     height: Block,
@@ -164,8 +165,7 @@ def parameter_partials(
     span: Block,
     unit_tiles: Block,
     shard_size: Block,
-    threshold: Block,
-    own_masks: Block,
+    coldness: Block,
     SAMPLES: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNITS: tl.constexpr,
@@ -182,7 +182,7 @@ def parameter_partials(
     columns, units = column + tl.arange(0, COLUMNS), unit_tile * UNITS + tl.arange(0, UNITS)
     field, start, stop = partner_range(group, fields, span)
     pairs, in_width = fields * (fields - 1) // 2, columns < width
-    tile = units[:, None] * width + columns[None, :]
+    tile, sizes = units[:, None] * width + columns[None, :], (batch, fields, table_rows)
 
     weight_total = tl.zeros([UNITS, COLUMNS], tl.float32)
     bias_total = tl.zeros([UNITS, 8], tl.float32)
@@ -194,17 +194,20 @@ def parameter_partials(
         for sample in range(first, tl.minimum(first + shard_size, stride), SAMPLES):
             samples = tl.multiple_of(sample, 16) + tl.arange(0, SAMPLES)
             inside = samples < stride
-            own_rows = tl.load(rows + field * stride + samples, inside, ABSENT)
-            other_rows = tl.load(rows + partner * stride + samples, inside, ABSENT)
-            live = (own_rows | other_rows) >= 0
-            product = widen(load_rows(source, own_rows, live, columns, width))
-            product *= widen(load_rows(source, other_rows, live, columns, width))
+            own = find_rows(source, sizes, samples, field)
+            other = find_rows(source, sizes, samples, partner)
+            live = (own[0] | other[0]) >= 0
+            product = widen(load_rows(source, own, live, columns, embed))
+            product *= widen(load_rows(source, other, live, columns, embed))
+            softmax = load_softmax(softmaxes + samples, stride, inside)
+            a, slope = _attend_saved(saved, softmax, pair * stride + samples, inside)
             upstream = widen(tl.load(grad_scores + samples, samples < batch, 0.0))
-            g = upstream * tl.load(slopes + pair * stride + samples, inside, 0.0)
-            a = upstream * tl.load(attention + pair * stride + samples, inside, 0.0)
-            on = tl.trans(load_bits(bits, pair, unit_tile * UNITS, samples, words, stride, UNITS))
+            a, g = upstream * a, upstream * coldness * slope
+            on = tl.trans(
+                load_bits(saved[2], pair, unit_tile * UNITS, samples, words, stride, UNITS)
+            )
             if unit_tile == 0:
-                keys = dropout_keys(seed, threshold, samples)
+                keys = dropout_keys(seed, samples)
                 output_total += a[:, None] * drop(
                     product, keys, pair * own_masks, columns, threshold
                 )

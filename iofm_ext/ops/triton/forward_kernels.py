@@ -1,4 +1,4 @@
-"""The forward kernels: each pair's logit z and score s, then the softmax over the pairs."""
+"""Forward: pair products, attention network, softmax and weighting in one pass over the batch."""
 
 import triton
 import triton.language as tl
@@ -14,17 +14,18 @@ from iofm_ext.ops.triton.numerics import (
     times,
     widen,
 )
-from iofm_ext.ops.triton.pairs import (
-    ABSENT,
-    drop,
-    dropout_keys,
-    load_rows,
-    partner_at,
-    partner_range,
-    store_bits,
+from iofm_ext.ops.triton.pairs import ABSENT, drop, dropout_keys, find_rows, load_rows, store_bits
+from iofm_ext.ops.triton.softmax import (
+    DEAD,
+    attend,
+    empty_softmax,
+    load_softmax,
+    merge,
+    store_softmax,
 )
 
-DEAD = tl.constexpr(float("-inf"))  # the logit of a pair with an absent field
+LISTED = tl.constexpr(32)  # pairs, and as many samples, in a program of `list_pairs`
+_MERGED = tl.constexpr(8)  # splits at a time, so that their loads wait together
 
 
 @triton.jit
@@ -52,179 +53,141 @@ def _add_product(
     return add_apart(total, dot(x, high, term))
 
 
+@triton.jit
+def _fields_of(pair: Block, fields: Block) -> tuple[Block, Block]:
+    firsts = tl.arange(0, 256)
+    starts = (firsts * (2 * fields - firsts - 1)) >> 1
+    first = tl.sum(((firsts < fields) & (starts <= pair)).to(tl.int32)) - 1
+    return first, pair - ((first * (2 * fields - first - 3)) >> 1) + 1
+
+
 @triton.jit(
     do_not_specialize=[
-        "fields",
-        "unit_tiles",
-        "words",
-        "groups",
-        "span",
-        "threshold",
-        "own_masks",
-        "save",
+        *("batch", "fields", "table_rows", "pairs", "words", "splits", "span"),
+        *("threshold", "own_masks"),
     ]
 )
-def score_pairs(
-    source: Block,  # [N, width]
-    rows: Block,  # [m, stride]
+def score_samples(
+    source: Block,
     aware: Block,  # [l, 2, width]
     weight: Block,  # [1 or 2, height, width]
     layer: Block,  # [2, height]
-    seed: Block,  # [1]
-    logits: Block,  # out: [unit_tiles, l, stride], terms of z before the temperature
-    pair_scores: Block,  # out: [l, stride]
-    bits: Block,  # out, if save: [l, words, stride]
+    arrivals: Block,  # [tiles], zeros
+    partials: Block,  # scratch: [splits, 4, stride]
+    scores: Block,  # out: [B]
+    softmaxes: Block,  # out: [4, stride]
+    saved: Block,  # out, or None: z and s [l, stride], and the ReLU's bits [l, words, stride]
+    seed: Block,  # [1] or None
+    threshold: Block,
+    own_masks: Block,  # 1 when each pair has its own dropout mask, 0 when they share one
+    batch: Block,
     fields: Block,
-    unit_tiles: Block,
+    table_rows: Block,
+    pairs: Block,
+    embed: Block,
     stride: Block,
     width: Block,
     height: Block,
     words: Block,
-    groups: Block,
+    splits: Block,
     span: Block,
-    threshold: Block,
-    own_masks: Block,  # 1 when each pair has its own dropout mask, 0 when they share one
-    save: Block,
+    coldness: Block,  # 1 / temperature
     SAMPLES: tl.constexpr,
     COLUMNS: tl.constexpr,
     UNITS: tl.constexpr,
-    RESIDENT: tl.constexpr,  # W is one tile, so it and e_i stay on chip for all of the pairs
+    RESIDENT: tl.constexpr,  # W is one tile, so it stays on chip for all of the pairs
     SPLIT: tl.constexpr,  # float32 accuracy, from three TF32 products
 ) -> None:
-    """A program owns a tile of samples, a tile of hidden units and up to `span` pairs of one field.
+    """A program owns a tile of samples and `span` of their pairs: all, unless the batch is small.
 
-    The rows of a product are samples at one pair, so I and O broadcast.
+    The rows of a product are samples at one pair, so I and O broadcast. Of the programs that share
+    a tile, the last to end merges their softmaxes, always in the same order.
     """
-    program = tl.program_id(0)  # neighbours share their samples, which keeps those in L2
-    unit = 0
-    if not RESIDENT:
-        unit, program = program % unit_tiles * UNITS, program // unit_tiles
-        logits += (unit // UNITS * (fields * (fields - 1) // 2)).to(tl.int64) * stride
-    field, start, stop = partner_range(program % groups, fields, span)
-    samples = program // groups * SAMPLES + tl.arange(0, SAMPLES)
-    units = unit + tl.arange(0, UNITS)
-    inside = samples < stride
-    keys = dropout_keys(seed, threshold, samples)
-    own_rows = tl.load(rows + field * stride + samples, inside, ABSENT)
+    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    samples = tile * SAMPLES + tl.arange(0, SAMPLES)
+    inside, sizes = samples < stride, (batch, fields, table_rows)
+    keys = dropout_keys(seed, samples)
     if RESIDENT:
-        columns = tl.arange(0, COLUMNS)
-        own = load_rows(source, own_rows, own_rows >= 0, columns, COLUMNS)
-        high, low = _load_weight(weight, units, columns, COLUMNS, UNITS, SPLIT)
-        bias, projection = tl.load(layer + units), tl.load(layer + UNITS + units)
+        width, height, words = COLUMNS, UNITS, 1
+        high, low = _load_weight(
+            weight, tl.arange(0, UNITS), tl.arange(0, COLUMNS), width, height, SPLIT
+        )
 
-    for distance in tl.range(start, stop, disable_licm=not RESIDENT):
-        partner, pair = partner_at(field, distance, fields)
-        other_rows = tl.load(rows + partner * stride + samples, inside, ABSENT)
-        if RESIDENT:
-            product = times(own, load_rows(source, other_rows, other_rows >= 0, columns, COLUMNS))
-            input_aware = tl.load(aware + pair * 2 * COLUMNS + columns)
-            output_aware = tl.load(aware + (pair * 2 + 1) * COLUMNS + columns)
-            kept = drop(widen(product), keys, pair * own_masks, columns, threshold)
-            score = tl.sum(kept * output_aware[None, :], 1)
-            total = tl.broadcast_to(bias[None, :], SAMPLES, UNITS)
-            total = _add_product(total, product, input_aware, high, low, SPLIT)
-        else:
-            total, score = tl.zeros([SAMPLES, UNITS], tl.float32), tl.zeros([SAMPLES], tl.float32)
+    softmax = empty_softmax(samples)
+    first, second = _fields_of(split * span, fields)
+    stop = tl.minimum(split * span + span, pairs)
+    for number in tl.range(split * span, stop, disable_licm=not RESIDENT):
+        pair = tl.cast(number, tl.int64)
+        own = find_rows(source, sizes, samples, first)
+        other = find_rows(source, sizes, samples, second)
+        z, s = tl.zeros([SAMPLES], tl.float32), tl.zeros([SAMPLES], tl.float32)
+        for unit in tl.range(0, height, UNITS, disable_licm=not RESIDENT):
+            units = unit + tl.arange(0, UNITS)
+            total = tl.zeros([SAMPLES, UNITS], tl.float32)
             for column in range(0, width, COLUMNS):
                 columns = column + tl.arange(0, COLUMNS)
-                own = load_rows(source, own_rows, own_rows >= 0, columns, width)
-                product = times(own, load_rows(source, other_rows, other_rows >= 0, columns, width))
+                product = times(
+                    load_rows(source, own, own[0] >= 0, columns, embed),
+                    load_rows(source, other, other[0] >= 0, columns, embed),
+                )
                 factors = aware + pair * 2 * width + columns
                 input_aware = tl.load(factors, columns < width, 0.0)
                 output_aware = tl.load(factors + width, columns < width, 0.0)
-                high, low = _load_weight(weight, units, columns, width, height, SPLIT)
+                if not RESIDENT:
+                    high, low = _load_weight(weight, units, columns, width, height, SPLIT)
                 if unit == 0:
                     kept = drop(widen(product), keys, pair * own_masks, columns, threshold)
-                    score += tl.sum(kept * output_aware[None, :], 1)
+                    s += tl.sum(kept * output_aware[None, :], 1)
                 total = _add_product(total, product, input_aware, high, low, SPLIT)
             total += tl.load(layer + units)[None, :]
-            projection = tl.load(layer + height + units)
-        active = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        logit = tl.sum(active * projection[None, :], 1)
-        if save != 0:
-            store_bits(bits, total > 0, pair, unit, samples, words, stride)
-        fate = tl.minimum(own_rows, other_rows)
-        logit = tl.where(fate >= 0, logit, tl.where(fate == ABSENT, DEAD, float("nan")))
-        score = tl.where(fate >= 0, score, tl.where(fate == ABSENT, 0.0, float("nan")))
-        tl.store(logits + pair * stride + samples, logit, inside)
-        if unit == 0:
-            tl.store(pair_scores + pair * stride + samples, score, inside)
+            active = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
+            z += tl.sum(active * tl.load(layer + height + units)[None, :], 1)
+            if saved is not None:
+                store_bits(saved[2], total > 0, pair, unit, samples, words, stride)
+        fate = tl.minimum(own[0], other[0])
+        z = tl.where(fate >= 0, z * coldness, tl.where(fate == ABSENT, DEAD, float("nan")))
+        s = tl.where(fate >= 0, s, tl.where(fate == ABSENT, 0.0, float("nan")))
+        softmax = merge(softmax, (z, 1.0, s, 0.0))
+        if saved is not None:
+            tl.store(saved[0] + pair * stride + samples, z, inside)
+            tl.store(saved[1] + pair * stride + samples, s, inside)
+        first += (second + 1 == fields).to(tl.int32)
+        second = tl.where(second + 1 == fields, first, second) + 1
+
+    last = splits == 1
+    if splits > 1:
+        store_softmax(partials + split * 4 * stride + samples, stride, inside, softmax)
+        tl.debug_barrier()  # the count speaks for every warp's stores
+        last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1
+        if last:
+            softmax = empty_softmax(samples)
+            for start in range(0, splits, _MERGED):
+                for step in tl.static_range(_MERGED):
+                    part = partials + (start + step) * 4 * stride + samples
+                    wanted = samples < tl.where(start + step < splits, stride, 0)
+                    softmax = merge(softmax, load_softmax(part, stride, wanted))
+    if last:
+        store_softmax(softmaxes + samples, stride, inside, softmax)
+        store(scores + samples, softmax[2], samples < batch)
 
 
-@triton.jit
-def _tile_of_pairs(
-    chosen: Block, samples: Block, pairs: Block, stride: Block
-) -> tuple[Block, Block]:
-    return chosen.to(tl.int64) * stride + samples, (chosen < pairs) & (samples < stride)
-
-
-@triton.jit
-def _weigh(z: Block, top: Block, coldness: Block) -> Block:
-    return tl.exp((z - tl.where(top == DEAD, 0.0, top)) * coldness)
-
-
-@triton.jit(do_not_specialize=["batch", "pairs", "unit_tiles", "save", "return_pairs"])
-def attend(
-    logits: Block,  # [unit_tiles, l, stride]; z replaces the first term, and then a, if save
-    pair_scores: Block,  # [l, stride]; if save, a (s - y) / temperature replaces it
-    scores: Block,  # out: [B]
-    attention_out: Block,  # out, if return_pairs: [B, l]
-    pair_scores_out: Block,  # likewise
+@triton.jit(do_not_specialize=["batch", "pairs"])
+def list_pairs(
+    logits: Block,  # [l, stride]
+    pair_scores: Block,  # [l, stride]
+    softmaxes: Block,  # [4, stride]
+    attention_out: Block,  # out: [B, l]
+    pair_scores_out: Block,  # out: [B, l]
     batch: Block,
     pairs: Block,
-    unit_tiles: Block,
     stride: Block,
-    coldness: Block,  # 1 / temperature
-    save: Block,
-    return_pairs: Block,
-    PAIRS: tl.constexpr,
-    SAMPLES: tl.constexpr,
 ) -> None:
-    """A program owns a tile of samples with all of their pairs. y takes one pass over them."""
-    samples = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)[None, :]
-    steps = tl.arange(0, PAIRS)[:, None]
-
-    # An online softmax in each element of the tile, so that threads meet only once, at the end.
-    tops = tl.full([PAIRS, SAMPLES], DEAD, tl.float32)
-    masses, sums = tl.zeros_like(tops), tl.zeros_like(tops)
-    for start in range(0, pairs, PAIRS):
-        offsets, inside = _tile_of_pairs(start + steps, samples, pairs, stride)
-        z, s = tl.load(logits + offsets, inside, DEAD), tl.load(pair_scores + offsets, inside, 0.0)
-        if unit_tiles > 1:
-            for tile in range(1, unit_tiles):
-                term = tl.cast(tile * pairs, tl.int64) * stride
-                z += tl.load(logits + term + offsets, inside, 0.0)
-            tl.store(logits + offsets, z, inside)
-        higher = tl.where(z > tops, z, tops)
-        decays, weights = _weigh(tops, higher, coldness), _weigh(z, higher, coldness)
-        tops, masses, sums = higher, masses * decays + weights, sums * decays + weights * s
-    top = tl.max(tops, 0, keep_dims=True)
-    decays = _weigh(tops, top, coldness)
-    mass = tl.sum(masses * decays, 0, keep_dims=True)
-    share = 1 / tl.where(mass == 0, 1.0, mass)
-    y = tl.sum(sums * decays, 0, keep_dims=True) * share
-    store(scores + samples, y, samples < batch)
-
-    if (save | return_pairs) != 0:
-        tl.debug_barrier()  # another thread may read z back
-        # s - y cancels, so the rounding error of y is measured and taken off as well.
-        errors = tl.zeros_like(tops)
-        for start in range(0, pairs, PAIRS):
-            offsets, inside = _tile_of_pairs(start + steps, samples, pairs, stride)
-            z = tl.load(logits + offsets, inside, DEAD)
-            errors += _weigh(z, top, coldness) * (tl.load(pair_scores + offsets, inside, 0.0) - y)
-        error = tl.sum(errors, 0, keep_dims=True) * share
-        for start in range(0, pairs, PAIRS):
-            offsets, inside = _tile_of_pairs(start + steps, samples, pairs, stride)
-            z = tl.load(logits + offsets, inside, DEAD)
-            s = tl.load(pair_scores + offsets, inside, 0.0)
-            a = tl.where(z == DEAD, 0.0, _weigh(z, top, coldness) * share)
-            if return_pairs != 0:
-                transposed = samples.to(tl.int64) * pairs + start + steps
-                tl.store(attention_out + transposed, a, inside & (samples < batch))
-                tl.store(pair_scores_out + transposed, s, inside & (samples < batch))
-            if save != 0:
-                slope = tl.where(z == DEAD, 0.0, a * ((s - y) - error) * coldness)
-                tl.debug_barrier()  # every thread has read what is about to be replaced
-                tl.store(logits + offsets, a, inside)
-                tl.store(pair_scores + offsets, slope, inside)
+    """For a caller who asks for a and s."""
+    samples = (tl.program_id(0) * LISTED + tl.arange(0, LISTED))[None, :].to(tl.int64)
+    chosen = (tl.program_id(1) * LISTED + tl.arange(0, LISTED))[:, None].to(tl.int64)
+    inside = (samples < batch) & (chosen < pairs)
+    z = tl.load(logits + chosen * stride + samples, inside, DEAD)
+    s = tl.load(pair_scores + chosen * stride + samples, inside, 0.0)
+    a, _ = attend(load_softmax(softmaxes + samples, stride, samples < batch), z, s)
+    tl.store(attention_out + samples * pairs + chosen, tl.where(z == DEAD, 0.0, a), inside)
+    tl.store(pair_scores_out + samples * pairs + chosen, s, inside)

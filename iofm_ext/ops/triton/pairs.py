@@ -1,12 +1,14 @@
 """Device functions that forward and backward share: pairs, rows, ReLU bits and dropout.
 
-Per-pair arrays are [l, stride] and the row numbers are [m, stride], with samples last, so that a
-tile of samples at one pair is contiguous.
+Per-pair arrays are [l, stride], with samples last, so that a tile of samples at one pair is
+contiguous. `source` is (embeddings or table, mask, index, values), with None for what a call lacks.
 """
 
 import triton
 import triton.language as tl
 from triton.language import tensor as Block
+
+from iofm_ext.ops.triton.numerics import narrow, widen
 
 # Row numbers that name no row. The smaller of a pair's two numbers tells the pair's fate.
 ABSENT = tl.constexpr(-1)
@@ -35,10 +37,33 @@ def partner_at(field: Block, distance: Block, fields: Block) -> tuple[Block, Blo
 
 
 @triton.jit
-def load_rows(source: Block, rows: Block, wanted: Block, columns: Block, width: Block) -> Block:
-    """[samples, columns] of `source` [N, width]; zero where not wanted."""
-    pointers = source + rows.to(tl.int64)[:, None] * width + columns[None, :]
-    return tl.load(pointers, wanted[:, None] & (columns < width)[None, :], 0.0)
+def find_rows(source: Block, sizes: Block, samples: Block, field: Block) -> tuple[Block, Block]:
+    """The rows that a field's slots read, and their values. `sizes` is (B, m, N)."""
+    _, mask, index, values = source
+    batch, fields, table_rows = sizes
+    slots = samples * fields + field
+    rows, present, scales = slots, samples < batch, tl.full(samples.shape, 1.0, tl.float32)
+    if mask is not None:
+        present &= tl.load(mask + slots, samples < batch, 0) != 0
+    if index is not None:
+        ids = tl.load(index + slots, samples < batch, ABSENT)
+        present &= ids >= 0
+        rows = tl.where(ids < table_rows, ids, PAST_TABLE).to(tl.int32)
+    if values is not None:
+        scales = widen(tl.load(values + slots, samples < batch, 0.0))
+        present &= scales != 0
+    return tl.where(present, rows, ABSENT), tl.where(present, scales, 0.0)
+
+
+@triton.jit
+def load_rows(source: Block, found: Block, wanted: Block, columns: Block, embed: Block) -> Block:
+    """The embeddings [samples, columns] that `find_rows` found; zero where not wanted."""
+    rows, scales = found
+    pointers = source[0] + rows.to(tl.int64)[:, None] * embed + columns[None, :]
+    vectors = tl.load(pointers, wanted[:, None] & (columns < embed)[None, :], 0.0)
+    if source[3] is not None:
+        vectors = narrow(widen(vectors) * scales[:, None], vectors.dtype)
+    return vectors
 
 
 @triton.jit
@@ -89,17 +114,19 @@ def _mix_bits(x: Block) -> Block:
 
 
 @triton.jit
-def dropout_keys(seed: Block, threshold: Block, samples: Block) -> Block:
-    """Each sample's key, as in csrc/dropout.h. Without dropout the seed is not read."""
-    value = tl.load(seed, threshold > 0, 0)
-    keys = _mix_bits(value.to(tl.uint32) + samples.to(tl.uint32))
-    return _mix_bits(keys + (value >> 32).to(tl.uint32))
+def dropout_keys(seed: Block, samples: Block) -> Block:
+    """Each sample's key, as in csrc/dropout.h."""
+    keys = samples.to(tl.uint32)
+    if seed is not None:
+        value = tl.load(seed)
+        keys = _mix_bits(_mix_bits(value.to(tl.uint32) + keys) + (value >> 32).to(tl.uint32))
+    return keys
 
 
 @triton.jit
 def drop(x: Block, keys: Block, mask_number: Block, columns: Block, threshold: Block) -> Block:
     """x [samples, columns] with 0 for the dropped elements. A thread hashes once for two."""
-    if threshold > 0:
+    if threshold is not None:
         counters = (mask_number.to(tl.uint32) << 16) + (columns >> 1).to(tl.uint32)
         words = _mix_bits(keys[:, None] + counters[None, :])
         draws = tl.where((columns & 1)[None, :] == 0, words & 0xFFFF, words >> 16)

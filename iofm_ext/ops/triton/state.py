@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from iofm_ext.ops.problem import Problem, pair_count
-from iofm_ext.ops.triton.tiles import TILINGS, ceil_div, padded_height, round_up
+from iofm_ext.ops.problem import Problem
+from iofm_ext.ops.triton.runtime import ceil_div, round_up
+from iofm_ext.ops.triton.tiles import padded_height
 
 
 class Padded(NamedTuple):
@@ -24,16 +25,15 @@ class Padded(NamedTuple):
 class State(NamedTuple):
     """Flat views of the buffer. The kernels' signatures give their shapes."""
 
-    rows: Tensor
     aware: Tensor
     layer: Tensor
     forward_weight: Tensor
     scaled_weight: Tensor
     scaled_parts: Tensor
-    attention: Tensor  # the logits, until `attend` replaces them
-    slopes: Tensor  # likewise the pair scores
+    softmaxes: Tensor
+    logits: Tensor  # these three are empty unless the pairs are saved
+    pair_scores: Tensor
     bits: Tensor
-    source: Tensor  # the caller's embeddings or table, or else the staged rows
 
 
 def padded_sizes(problem: Problem) -> Padded:
@@ -41,27 +41,21 @@ def padded_sizes(problem: Problem) -> Padded:
     return Padded(round_up(batch, 16), round_up(embed, 16), padded_height(embed, hidden))
 
 
-def is_staged(problem: Problem) -> bool:
-    """Rows that need padding or scaling get it once, and not each time that a pair reads them."""
-    return problem.values is not None or problem.embeddings.shape[-1] % 16 != 0
-
-
 def _sections(problem: Problem, save: bool) -> list[tuple[torch.dtype, int]]:
     """Each view's dtype and length. The TF32 setting has no say: it may change before backward."""
-    batch, fields, _, _ = problem.sizes
     stride, width, height = padded = padded_sizes(problem)
-    pairs, dtype = pair_count(fields), problem.embeddings.dtype
+    pairs, dtype = problem.input_aware.shape[0], problem.embeddings.dtype
+    saved = pairs * stride if save else 0
     return [
-        (torch.int32, fields * stride),
         (torch.float32, pairs * 2 * width),
         (torch.float32, 2 * height),
         (dtype, (2 if dtype == torch.float32 else 1) * height * width),
         (torch.float32, height * width),
         (torch.bfloat16, 3 * height * width),
-        (torch.float32, ceil_div(height, TILINGS["medium"].forward.units) * pairs * stride),
-        (torch.float32, pairs * stride),
-        (torch.int32, pairs * padded.words * stride if save else 0),
-        (dtype, fields * batch * width if is_staged(problem) else 0),
+        (torch.float32, 4 * stride),
+        (torch.float32, saved),
+        (torch.float32, saved),
+        (torch.int32, saved * padded.words),
     ]
 
 
@@ -72,7 +66,4 @@ def state_bytes(problem: Problem, save: bool = True) -> int:
 def view_state(problem: Problem, buffer: Tensor, save: bool = True) -> State:
     sections = _sections(problem, save)
     pieces = buffer.split_with_sizes([dtype.itemsize * length for dtype, length in sections])
-    views = [piece.view(dtype) for piece, (dtype, _) in zip(pieces, sections, strict=True)]
-    if not is_staged(problem):
-        views[-1] = problem.embeddings
-    return State(*views)
+    return State(*(piece.view(dtype) for piece, (dtype, _) in zip(pieces, sections, strict=True)))

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 from iofm_ext.ops.problem import pair_count
+from iofm_ext.ops.triton.runtime import Card, ceil_div, round_up
 
-
-class Card(NamedTuple):
-    processors: int
-    capability: int  # 90 for sm_90
+_WARPS = 48  # for each multiprocessor: a few times what it holds, which evens out their ends
+_MOST_SPLITS = 64  # one program merges them
 
 
 class Tile(NamedTuple):
@@ -67,14 +66,6 @@ TILINGS = {
 }
 
 
-def ceil_div(size: int, step: int) -> int:
-    return (size + step - 1) // step
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
-
-
 def padded_height(embed: int, hidden: int) -> int:
     """t, padded to whole tiles of every tiling that some batch size or card selects."""
     if hidden <= 16:
@@ -100,3 +91,10 @@ def group_pairs(fields: int, wanted: int) -> tuple[int, int]:
     partners = fields // 2
     span = ceil_div(partners, max(ceil_div(wanted, fields), 1))
     return fields * ceil_div(partners, span), span
+
+
+def split_pairs(pairs: int, tiles: int, tile: Tile, card: Card) -> tuple[int, int]:
+    """How many programs share a tile's pairs, so that the card is full, and the pairs of each."""
+    wanted = _WARPS * card.processors // (tile.warps * tiles)
+    span = ceil_div(pairs, min(max(wanted, 1), _MOST_SPLITS))
+    return ceil_div(pairs, span), span

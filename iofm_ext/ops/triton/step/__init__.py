@@ -1,0 +1,1 @@
+"""Kernels for the parts of a GPU step around the op, where launches cost more than arithmetic."""
