@@ -127,8 +127,6 @@ def _start_bias(model: Model, task: str, mean_label: float) -> None:
 
 def _use_sparse(model: Model, settings: TrainSettings, device: torch.device, reads: int) -> bool:
     """Whether tables get sparse gradients, when a step reads `reads` of their rows."""
-    if device.type == "cuda" and distributed.world_size() > 1:
-        return False  # NCCL takes no sparse gradient.
     if settings.sparse is not None:
         return settings.sparse
     if device.type == "cuda":  # Streaming through a table is cheap there, and sorting rows is not.

@@ -20,15 +20,17 @@ def replicated(model: Model) -> nn.Module:
 
 
 def _average(group: dist.ProcessGroup, bucket: dist.GradBucket) -> Future[Tensor]:
-    """Keeps clear of gloo's sparse all-reduce, which can corrupt the heap.
+    """Exchanges only a table's touched rows, by gathering them.
 
+    NCCL has no sparse all-reduce, and gloo's can corrupt the heap.
     In torch 2.13, gloo's threads write each operation's name to one string without a lock. That
     operation's name is too long to be stored inline, so two threads may free it.
     """
     if not bucket.buffer().is_sparse:
         return allreduce_hook(group, bucket)
     own = bucket.buffer().coalesce()
-    counts = torch.cat(_gathered(torch.tensor([len(own.values())]), [1] * group.size())).tolist()
+    count = own.indices().new_full((1,), len(own.values()))
+    counts = torch.cat(_gathered(count, [1] * group.size())).tolist()
     rows = torch.cat(_gathered(own.indices()[0], counts))
     values = torch.cat(_gathered(own.values(), counts)).div_(group.size())
     # A row may come from several processes. The optimizer adds its copies up, in this order.

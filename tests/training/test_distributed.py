@@ -63,6 +63,50 @@ def test_two_processes_match_one(tmp_path):
         assert first[1] == second[1] == [pytest.approx(check) for check in checks]
 
 
+def train_on_gpu(sparse):
+    settings = replace(CASES["ranking"], task="binary", device="cuda", sparse=sparse)
+    return train(replace(settings, table_decay=0.01), new_model("iofm"))
+
+
+def gpu_job(folder):
+    """NCCL wants a card for each process. With one card, gloo carries the same messages."""
+    cards = torch.cuda.device_count()
+    torch.cuda.set_device(int(os.environ["RANK"]) % cards)
+    torch.distributed.init_process_group("nccl" if cards > 1 else "gloo")
+    for sparse in (False, True):
+        save_result(folder, f"{sparse}", train_on_gpu(sparse))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_two_processes_on_gpus_match_one(tmp_path):
+    assert run_ranks(2, gpu_job, tmp_path) == [0, 0]
+    for sparse in (False, True):
+        first, second = (load_result(tmp_path, f"{sparse}{rank}")[0] for rank in range(2))
+        assert_same_weights(first, second)
+        alone = {name: tensor.cpu() for name, tensor in train_on_gpu(sparse)[0].items()}
+        assert_same_weights(first, alone, 1e-4)
+
+
+def nccl_job():
+    from iofm_ext.training.replica import replicated
+
+    torch.distributed.init_process_group("nccl")
+    ids = planted_rows(9).ids.cuda()
+    alone, model = (new_model("iofm", sparse=True).cuda() for _ in range(2))
+    for forward in (alone, replica := replicated(model)):
+        forward(ids).sum().backward()
+    for found, expected in zip(replica.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(found.grad.to_dense(), expected.grad.to_dense())
+    assert model.embedding.weight.grad._nnz() == len(model.table_rows(ids).unique())
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_nccl_carries_only_the_touched_rows():
+    assert run_ranks(1, nccl_job) == [0]
+
+
 def profiled_job():
     with distributed.launched("cpu"), torch.profiler.profile() as profile:
         train(replace(CASES["sparse"], epochs=1))
