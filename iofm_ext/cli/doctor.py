@@ -1,13 +1,17 @@
-"""`iofm doctor`. It fails if a backend that is there gives wrong results."""
+"""`iofm doctor`. It fails if a backend that is there, or training on a GPU, gives wrong results."""
 
 import importlib.util
+import itertools
 import platform
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from iofm_ext.ops import backends
+from iofm_ext.ops import backends, native
 from iofm_ext.ops.verify import Case, error_ratios
+from iofm_ext.training.verify import TOLERANCE, weight_error
 from iofm_ext.version import __version__
 
 _CASES = (
@@ -31,11 +35,15 @@ def run(arguments: Namespace) -> int:
     for name in backends.KERNELS:
         devices = [torch.device("cpu")] if name == "cpu" else gpus
         if not devices:
-            cause = "torch sees none" if torch.version.cuda else "this torch is built without CUDA"
-            print(f"  {name:<10} unavailable: it needs an NVIDIA GPU, and {cause}")
+            print(f"  {name:<10} unavailable: {_why_no_gpu(name)}")
         for device in devices:
             passed &= _check(name, device)
     print(f"  {'reference':<10} available: plain PyTorch, on any device")
+
+    if gpus:
+        print("\nA few training steps, against the CPU's weights:")
+    for gpu in gpus:
+        passed &= _check_training(gpu)
 
     print("\nExtras:")
     for extra, modules in _EXTRAS.items():
@@ -44,26 +52,59 @@ def run(arguments: Namespace) -> int:
     return 0 if passed else 1
 
 
+def _why_no_gpu(name: str) -> str:
+    cause = "torch sees none" if torch.version.cuda else "this torch is built without CUDA"
+    reason = f"it needs an NVIDIA GPU, and {cause}"
+    try:
+        if name == "cuda":  # a package is often built on one machine for another
+            native.load("_iofm_cuda")
+    except ImportError as error:
+        return f"{reason}; also, {error}"
+    return reason
+
+
 def _check(name: str, device: torch.device) -> bool:
     if reason := backends.why_unavailable(name, device, torch.float32):
         print(f"  {name:<10} unavailable on {device}: {reason}")
         return True
     passed = True
     for dtype in _DTYPES:
-        verdict = _verdict(name, device, dtype)
-        passed &= not verdict.startswith("FAILED")
-        print(f"  {name:<10} {str(dtype).removeprefix('torch.'):<8} on {device}: {verdict}")
+        label = f"{name:<10} {str(dtype).removeprefix('torch.'):<8} on {device}"
+        if reason := backends.why_unavailable(name, device, dtype):
+            print(f"  {label}: unavailable: {reason}")
+        else:
+            passed &= _report(label, partial(_worst_result, name, device, dtype))
     return passed
 
 
-def _verdict(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    if reason := backends.why_unavailable(name, device, dtype):
-        return f"unavailable: {reason}"
+def _worst_result(name: str, device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
+    found = [error_ratios(case, name, device, dtype) for case in _CASES]
+    return max((ratio, result) for each in found for result, ratio in each.items())
+
+
+def _check_training(gpu: torch.device) -> bool:
+    if reason := backends.why_no_step_kernels(gpu):
+        print(f"  on {gpu}, all but the op runs in plain PyTorch: {reason}")
+    passed = True
+    for sparse, graphed in itertools.product((False, True), repeat=2):
+        label = f"{'sparse' if sparse else 'dense':<10} {'graphed' if graphed else 'eager':<8}"
+        passed &= _report(f"{label} on {gpu}", partial(_weights, gpu, sparse, graphed))
+    return passed
+
+
+def _weights(gpu: torch.device, sparse: bool, graphed: bool) -> tuple[float, str]:
+    return weight_error(gpu, sparse, graphed) / TOLERANCE, "a weight"
+
+
+def _report(label: str, measure: Callable[[], tuple[float, str]]) -> bool:
+    """`measure` gives an error as a share of the tolerance, and what has that error."""
     try:
-        found = [error_ratios(case, name, device, dtype) for case in _CASES]
+        ratio, result = measure()
     except Exception as error:  # whatever it is, it is the finding, and the other checks go on
-        return f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    ratio, result = max((ratio, result) for each in found for result, ratio in each.items())
-    if ratio > 1:
-        return f"FAILED: {result} is off by {ratio:.3g} times the tolerance"
-    return f"ok, within {ratio:.0%} of the tolerance"
+        print(f"  {label}: FAILED: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        return False
+    if ratio <= 1:
+        print(f"  {label}: ok, within {ratio:.0%} of the tolerance")
+    else:
+        print(f"  {label}: FAILED: {result} is off by {ratio:.3g} times the tolerance")
+    return ratio <= 1
