@@ -165,13 +165,15 @@ class Results:
     """One JSON file, replaced atomically after every row, so that it is whole however a run ends.
 
     It holds `benchmark`, `command`, `date`, `machine`, `rows`, `summary`, and `complete`, which
-    stays false until `finish`. The default path is results/<benchmark>-<hardware>.json.
+    stays false until `finish`. In a folder, results/ by default, it is
+    <benchmark>-<hardware>.json.
     """
 
     def __init__(self, benchmark: str, device: torch.device = CPU, path: Path | None = None):
         machine = describe_machine(device)
         hardware = re.sub(r"[^a-z0-9]+", "-", machine["hardware"].lower()).strip("-")
-        self.path = path or RESULTS_FOLDER / f"{benchmark}-{hardware}.json"
+        path = path or RESULTS_FOLDER
+        self.path = path / f"{benchmark}-{hardware}.json" if path.is_dir() else path
         self.rows: list[dict[str, Any]] = []
         self._content: dict[str, Any] = {
             "benchmark": benchmark,

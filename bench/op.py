@@ -6,7 +6,7 @@
 
 Parts, in the order in which they run:
     check               each kernel against the float64 reference, in a process of its own
-    step                rows a second of a whole IOFM training step (by default only on a GPU)
+    step                a whole IOFM training step beside plain PyTorch (by default only on a GPU)
     forward+backward    time, share of the measured roofline, and peak memory
     forward             as forward+backward, without gradients
 
@@ -30,18 +30,14 @@ import torch
 from harness import Results, Work, describe_error, graphed, peak_memory, time_rivals
 from op_accuracy import worst_error
 from op_roofline import PRECISIONS, Peaks, measure_peaks, roofline_seconds, use_precision
-from op_shapes import AWKWARD_SHAPES, FIVE_SHAPES, SHAPES, Shape
+from op_shapes import AWKWARD_SHAPES, FIVE_SHAPES, SHAPES
+from step_rivals import iofm_step, plain_step
 
-from iofm_ext import IOFM
 from iofm_ext.ops.backends import KERNELS, why_unavailable
-from iofm_ext.training import TrainSettings
-from iofm_ext.training.batches import Batch
-from iofm_ext.training.step import Step, build_optimizer
 
 PARTS = ("check", "step", "forward+backward", "forward")
 SHAPE_SETS = {"five": list(FIVE_SHAPES), "awkward": list(AWKWARD_SHAPES)}
 CHECK_TIMEOUT = 90  # seconds; after them a check counts as crashed or hung
-IDS_PER_FIELD = 1000
 
 Row = dict[str, Any]
 
@@ -60,7 +56,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--compiler", default="inductor", help="torch.compile's backend")
     add("--seconds", type=float, default=1.0, help="of timing for each row (default 1)")
     add("--minutes", type=float, default=7.5, help="start no row after this long (default 7.5)")
-    add("--out", type=Path, help="the results file")
+    add("--out", type=Path, help="the results file, or its folder")
     options = parser.parse_args(arguments)
     on_gpu = options.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -75,18 +71,6 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     options.kernels = options.kernels or (["cuda", "triton"] if on_gpu else ["cpu"])
     options.precisions = options.precisions or (list(PRECISIONS) if on_gpu else ["float32"])
     return options
-
-
-def training_step(shape: Shape, backend: str, device: torch.device) -> Work:
-    batch, fields, embed, hidden = shape
-    torch.manual_seed(0)
-    sparse = device.type == "cpu"  # as the trainer chooses for tables of this size
-    model = IOFM([IDS_PER_FIELD] * fields, embed, hidden, sparse=sparse, backend=backend).to(device)
-    settings = TrainSettings(task="binary")
-    step = Step(model, build_optimizer(model, settings), settings, batch)
-    ids = torch.randint(IDS_PER_FIELD, (batch, fields), device=device)
-    labels = torch.randint(2, (batch,), device=device).float()
-    return partial(step, Batch(ids, None, labels, None))
 
 
 class Benchmark:
@@ -186,8 +170,9 @@ class Benchmark:
     def time_step(self, row: Row) -> None:
         shape = row["sizes"]
         use_precision(row["precision"])
-        backends = [*self.kernels, "reference"]
-        builders = {name: partial(training_step, shape, name, self.device) for name in backends}
+        builders = {name: partial(iofm_step, name, shape, self.device) for name in self.kernels}
+        for form in op_rivals.FORMS:
+            builders[f"plain {form}"] = partial(plain_step, form, shape, self.device)
         self.race(row, builders, False)
         row["rows_per_second"] = {name: shape[0] / each for name, each in row["seconds"].items()}
 

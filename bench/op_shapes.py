@@ -18,5 +18,5 @@ AWKWARD_SHAPES: dict[str, Shape] = {
     "thin-attention": (2048, 13, 40, 8),
     "many-fields": (128, 100, 8, 24),
 }
-TOY_SHAPES: dict[str, Shape] = {"toy": (5, 3, 6, 4)}
-SHAPES = FIVE_SHAPES | AWKWARD_SHAPES | TOY_SHAPES
+DEFAULT_SHAPE: Shape = (1024, 10, 32, 32)  # what `iofm train` chooses for Frappe
+SHAPES = FIVE_SHAPES | AWKWARD_SHAPES | {"default": DEFAULT_SHAPE, "toy": (5, 3, 6, 4)}
