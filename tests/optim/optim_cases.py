@@ -8,6 +8,8 @@ import torch
 from iofm_ext.optim import optimizers
 
 NAMES = ["Adagrad", "Adam"]
+# Without a card, Triton's interpreter runs it.
+FUSED_GPU = pytest.param("fused_gpu", marks=[pytest.mark.gpu] if torch.cuda.is_available() else [])
 
 
 def use_backend(monkeypatch, name):

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from optim_cases import NAMES, parameter, skewed_rows, sparse_gradient, use_backend
+from optim_cases import FUSED_GPU, NAMES, parameter, skewed_rows, sparse_gradient, use_backend
 from torch.testing import assert_close
 
 from iofm_ext import optim
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
-every_backend = pytest.mark.parametrize("backend", ["native", "reference", "fused_gpu"])
-kernels = pytest.mark.parametrize("backend", ["native", "fused_gpu"])
+every_backend = pytest.mark.parametrize("backend", ["native", "reference", FUSED_GPU])
+kernels = pytest.mark.parametrize("backend", ["native", FUSED_GPU])
 
 
 def beside_torch(name, start, device, **settings):
