@@ -19,6 +19,7 @@ from iofm_ext.ops.triton.softmax import (
     DEAD,
     attend,
     empty_softmax,
+    finished,
     load_softmax,
     merge,
     store_softmax,
@@ -167,7 +168,7 @@ def score_samples(
                     wanted = samples < tl.where(start + step < splits, stride, 0)
                     softmax = merge(softmax, load_softmax(part, stride, wanted))
     if last:
-        store_softmax(softmaxes + samples, stride, inside, softmax)
+        store_softmax(softmaxes + samples, stride, inside, finished(softmax))
         store(scores + samples, softmax[2], samples < batch)
 
 

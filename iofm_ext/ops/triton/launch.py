@@ -54,8 +54,9 @@ def forward(problem: Problem, outputs: Outputs) -> None:
 
 
 def forward_part(problem: Problem, scores: Tensor) -> Tensor:
-    softmaxes = _score(problem, scores, None, False).softmaxes
-    return softmaxes.view(4, -1)[:2, : len(scores)]
+    softmaxes = _score(problem, scores, None, False).softmaxes.view(4, -1)
+    softmaxes[1].reciprocal_()
+    return softmaxes[:2, : len(scores)]
 
 
 def _score(problem: Problem, scores: Tensor, buffer: Tensor | None, save: bool) -> State:

@@ -1,7 +1,8 @@
 """The online softmax over a sample's pairs, as four numbers: (peak, mass, centre, rest).
 
 mass is the sum of exp(z - peak), and y is centre + rest. Backward takes s - y, which cancels, so
-`rest` keeps what `centre` loses to rounding. In memory they are [4, stride].
+`rest` keeps what `centre` loses to rounding. In memory they are [4, stride]. A finished softmax has
+1 / mass in place of mass.
 """
 
 import triton
@@ -34,6 +35,12 @@ def merge(one: Block, other: Block) -> Block:
 
 
 @triton.jit
+def finished(softmax: Block) -> Block:
+    peak, mass, centre, rest = softmax
+    return peak, 1 / tl.where(mass == 0, 1.0, mass), centre, rest
+
+
+@triton.jit
 def store_softmax(target: Block, stride: Block, inside: Block, softmax: Block) -> None:
     for part in tl.static_range(4):
         tl.store(target + part * stride, softmax[part], inside)
@@ -52,6 +59,6 @@ def load_softmax(source: Block, stride: Block, inside: Block) -> Block:
 @triton.jit
 def attend(softmax: Block, z: Block, s: Block) -> tuple[Block, Block]:
     """A pair's a, and dy/dz = a (s - y)."""
-    peak, mass, centre, rest = softmax
-    a = tl.exp(z - peak) * (1 / tl.where(mass == 0, 1.0, mass))
+    peak, inverse_mass, centre, rest = softmax
+    a = tl.exp(z - peak) * inverse_mass
     return a, a * ((s - centre) - rest)
