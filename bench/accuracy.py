@@ -23,9 +23,10 @@ import harness
 from accuracy_tables import PUBLISHED_ROWS, TABLES, Row, Table
 from data_files import find_file
 
-from iofm_ext import model_file, models, pipeline, presets
-from iofm_ext.options import SECTIONS, layered
-from iofm_ext.predictor import Predictor
+from iofm_ext import job, models, presets
+from iofm_ext.job.plan import KEYWORDS
+from iofm_ext.options import layered
+from iofm_ext.trained import Predictor, model_file
 from iofm_ext.training.settings import choose_device
 from iofm_ext.training.storage import atomic_path
 
@@ -77,14 +78,14 @@ def _used(options: Json) -> Json:
     takes = {
         "rank_dim" if name == "rank" else name for name in models.option_names(options["model"])
     }
-    return {k: v for k, v in options.items() if SECTIONS.get(k) != "model" or k in takes}
+    return {k: v for k, v in options.items() if k not in KEYWORDS or k in takes}
 
 
 def _fm_stage(options: Json) -> Json | None:
     """The pre-training as a run of its own, which many models can then share."""
     if not options.get("pretrain"):
         return None
-    shared = {k: v for k, v in options.items() if SECTIONS.get(k) != "model" or k == "embed_dim"}
+    shared = {k: v for k, v in options.items() if k not in KEYWORDS or k == "embed_dim"}
     own = options["pretrain"] if isinstance(options["pretrain"], dict) else {}
     return {**shared, **own, "model": "fm", "pretrain": False}
 
@@ -155,14 +156,8 @@ class Study:
         stage = _fm_stage(options)
         fm = None if stage is None else self._trained(data, _used(stage))
         start = time.process_time()
-        predictor = pipeline.train(
-            data.train,
-            options,
-            valid=data.validation,
-            from_fm=fm,
-            checkpoint=checkpoint,
-            resume=True,
-        )
+        decided = job.decide(data.train, options, valid=data.validation, from_fm=fm)
+        predictor = Predictor.of(job.run(decided, checkpoint, resume=True))
         seconds = time.process_time() - start
         if options["model"] == "fm":
             model_file.save(predictor, saved)

@@ -16,27 +16,27 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import harness
 
-from iofm_ext import pipeline, stages
+from iofm_ext import job
 from iofm_ext.data.synthetic import write_criteo_like
 from iofm_ext.training import choose_device, fit
+from iofm_ext.training.sources import read
 
 
 def measure(log: Path) -> dict[str, Any]:
     options = {"label": "0", "epochs": 1, "cache": True}
     began = time.perf_counter()
-    with mock.patch.object(stages, "fit", wraps=fit) as spy:
-        predictor = pipeline.train(log, options, checkpoint=log.with_name("checkpoint"))
+    decided = job.decide(log, options, cache_folder=log.parent)
+    predictor = job.run(decided, log.with_name("checkpoint"))
     job_seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     from_disk = predictor.history.checks[-1].seconds
 
-    model, cache, valid, settings = spy.call_args.args[:4]
+    model, settings, (_, cache, valid) = predictor.model, predictor.plan, decided.split
     fresh = type(model)(model.field_dims, **model.config())
-    history = fit(fresh, cache.read(0, len(cache)), valid, settings, log.with_name("again"))
+    history = fit(fresh, read(cache, 0, len(cache)), valid, settings, log.with_name("again"))
     from_memory = history.checks[-1].seconds
     return {
         "table_rows": sum(model.field_dims),

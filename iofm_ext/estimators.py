@@ -1,11 +1,12 @@
-"""scikit-learn estimators over the pipeline that the command line uses."""
+"""scikit-learn estimators over the jobs that the command line uses."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, make_dataclass
 from numbers import Integral
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -13,25 +14,44 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import column_or_1d
 
-from iofm_ext import model_file, pictures, pipeline
+from iofm_ext import job
 from iofm_ext.data import Reading, UnknownTally, open_source
-from iofm_ext.explain import Explanation, explain
-from iofm_ext.export import export_onnx
 from iofm_ext.models import Model
-from iofm_ext.options import SECTIONS, Options
-from iofm_ext.predictor import Predictor, Ranking
+from iofm_ext.options import OPTIONS, ReadingOptions, RoleOptions, declared_in
+from iofm_ext.trained import Predictor, Ranking, model_file, pictures
+from iofm_ext.trained.explain import Explanation, explain
+from iofm_ext.trained.export import export_onnx
 from iofm_ext.training import History, metrics
+from iofm_ext.training.access import Readers
+from iofm_ext.training.loop import OnCheck
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.storage import PathLike
 
-_reading_of = operator.attrgetter(*(option.name for option in fields(Reading)))
+_PARAMETERS = [name for name, option in OPTIONS.items() if option.parameter]
+_READING = list(declared_in(ReadingOptions))
+_reading_of = operator.attrgetter(*_READING)
 
 SomeEstimator = TypeVar("SomeEstimator", bound="Estimator")
 
+# scikit-learn reads the parameters from the constructor's signature, so it is made of the options.
+_Parameters: Any = make_dataclass(
+    "_Parameters",
+    [(name, Any, field(default=None, kw_only=name != "model")) for name in _PARAMETERS],
+    eq=False,
+    repr=False,
+)
+
+
+@functools.lru_cache(16)
+def _reading(values: tuple[Any, ...]) -> Reading:
+    return Reading(**dict(zip(_READING, values, strict=True)))
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Estimator(Options, BaseEstimator):
-    """What the three estimators share. The parameters are the fields of `Options`.
+class Estimator(_Parameters, BaseEstimator):
+    """What the three estimators share. The parameters are the options of docs/options.md.
+
+    None leaves one to the preset, and then to the defaults for the data at hand.
 
     `X` is a pandas or polars frame, a dict of columns, one row as a dict, a list of such rows,
     an array, a sparse matrix, or the path or glob of files. `y`, `sample_weight` and `groups` are
@@ -43,6 +63,10 @@ class Estimator(Options, BaseEstimator):
 
     _task: ClassVar[str]
 
+    if TYPE_CHECKING:
+
+        def __init__(self, model: str | type[Model] | None = None, **options: Any) -> None: ...
+
     def fit(
         self: SomeEstimator,
         X: Any,
@@ -51,14 +75,15 @@ class Estimator(Options, BaseEstimator):
         groups: Any = None,
         valid: Any = None,
         from_fm: Estimator | None = None,
+        on_check: OnCheck | None = None,
     ) -> SomeEstimator:
         """Train from scratch, or from the embeddings of the fitted FM estimator `from_fm`.
 
         `valid` is `(X, y[, sample_weight[, groups]])`, or data with the named columns. Without it,
-        some rows are held out.
+        some rows are held out. `on_check` sees each check of `history_`; True stops the run.
         """
         start = None if from_fm is None else from_fm._fitted()
-        return self._train(X, (y, sample_weight, groups), valid, from_fm=start)
+        return self._train(X, (y, sample_weight, groups), valid, on_check, from_fm=start)
 
     def partial_fit(
         self: SomeEstimator,
@@ -67,10 +92,11 @@ class Estimator(Options, BaseEstimator):
         sample_weight: Any = None,
         groups: Any = None,
         valid: Any = None,
+        on_check: OnCheck | None = None,
     ) -> SomeEstimator:
         """Train further on newer rows, whose new values join the vocabulary."""
         earlier = getattr(self, "predictor_", None)
-        return self._train(X, (y, sample_weight, groups), valid, continue_from=earlier)
+        return self._train(X, (y, sample_weight, groups), valid, on_check, continue_from=earlier)
 
     def predict(self, X: Any) -> Any:
         predictor = self._fitted()
@@ -120,6 +146,10 @@ class Estimator(Options, BaseEstimator):
         return self._fitted().history
 
     @property
+    def plan_(self) -> job.Plan:
+        return self._fitted().plan
+
+    @property
     def schema_(self) -> str:
         return self._fitted().encoder.schema()
 
@@ -136,29 +166,36 @@ class Estimator(Options, BaseEstimator):
         return self.predictor_
 
     def _source(self, X: Any, y: Any = None, weights: Any = None, groups: Any = None) -> Any:
-        return open_source(X, y, weights, groups, Reading(*_reading_of(self)))
+        return open_source(X, y, weights, groups, _reading(_reading_of(self)))
 
     def _labelled(self, X: Any, targets: tuple[Any, ...]) -> tuple[dict[str, Any], Any]:
         """The targets that are names of columns, and a source that holds those that are arrays."""
-        roles = zip(("label", "weight", "group"), targets, strict=False)
+        roles = zip(declared_in(RoleOptions), targets, strict=False)
         names = {role: target for role, target in roles if isinstance(target, str)}
         arrays = [None if isinstance(target, str) else _vector(target) for target in targets]
         return names, self._source(X, *arrays)
 
-    def _options(self, y: Any) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         seed = self.random_state
         if not isinstance(seed, Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
-        return {name: getattr(self, name) for name in SECTIONS} | {"task": self._task, "seed": seed}
+        options = {name: getattr(self, name) for name in _PARAMETERS}
+        return options | {"task": self._task, "seed": seed}
 
     def _train(
-        self: SomeEstimator, X: Any, targets: tuple[Any, ...], valid: Any, **start: Any
+        self: SomeEstimator,
+        X: Any,
+        targets: tuple[Any, ...],
+        valid: Any,
+        on_check: OnCheck | None,
+        **start: Any,
     ) -> SomeEstimator:
         names, source = self._labelled(X, targets)
+        readers = Readers.of(X, valid[0] if isinstance(valid, tuple) else None)
         if isinstance(valid, tuple):
             valid = self._labelled(valid[0], valid[1:])[1]
-        options = self._options(targets[0]) | names
-        self._adopt(pipeline.train(source, options, valid=valid, progress=self.verbose, **start))
+        decided = job.decide(source, self._options() | names, valid=valid, readers=readers, **start)
+        self._adopt(Predictor.of(job.run(decided, progress=self.verbose, on_check=on_check)))
         return self
 
     def _adopt(self, predictor: Predictor) -> None:
@@ -182,7 +219,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def decision_function(self, X: Any) -> Floats:
         """The log-odds of `classes_[1]`."""
-        return self._fitted().decide(self._source(X))
+        return self._fitted().decide(self._source(X)) * self._sign
 
     def predict_proba(self, X: Any) -> Floats:
         """[n, 2], in the order of `classes_`."""
@@ -199,7 +236,10 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _adopt(self, predictor: Predictor) -> None:
         super()._adopt(predictor)
-        self.classes_ = np.array(predictor.encoder.classes)
+        classes = np.array(predictor.encoder.classes)  # the positive one is last
+        order = classes.argsort()  # scikit-learn's scorers take them to be sorted
+        self.classes_, self.positive_class_ = classes[order], classes[1]
+        self._sign = 1.0 if order[1] == 1 else -1.0
 
 
 class Regressor(RegressorMixin, Estimator):
@@ -222,19 +262,19 @@ _SIGNS = np.array([-1.0, 1.0])
 _BY_TASK = {kind._task: kind for kind in (Classifier, Regressor, Ranker)}
 
 
-def load(path: PathLike, device: str = "auto", backend: str = "auto") -> Any:
-    """The fitted `Classifier`, `Regressor` or `Ranker` that a model file holds."""
-    predictor = model_file.load(path).to(device, backend)
+def load(
+    path: PathLike, device: str = "auto", backend: str = "auto", model: type[Model] | None = None
+) -> Any:
+    """The fitted `Classifier`, `Regressor` or `Ranker` that a model file holds.
+
+    `model` is the class, if it was trained with one of your own.
+    """
+    predictor = model_file.load(path, model).to(device, backend)
+    plan = predictor.plan
     # How its training files were laid out, and where it ran, say nothing about what comes next.
-    parameters = {
-        name: value
-        for name, value in predictor.options.items()
-        if SECTIONS.get(name, "reading") != "reading" and name not in ("device", "backend")
-    }
-    parameters |= {"model": predictor.name, "device": device, "backend": backend}
-    estimator = _BY_TASK[predictor.task](
-        **parameters, random_state=predictor.options.get("seed", 0)
-    )
+    parameters = {k: v for k, v in plan.stated.items() if k in _PARAMETERS and k not in _READING}
+    parameters |= {"model": plan.model, "device": device, "backend": backend}
+    estimator = _BY_TASK[plan.task](**parameters, random_state=plan.seed)
     estimator._adopt(predictor)
     return estimator
 

@@ -1,134 +1,290 @@
-"""Every training option, once: the command line's flags, the estimators' parameters, presets' keys.
+"""Every option, declared once: its type, default, range and help, and whether it is inherited.
 
-This module imports nothing heavy, so that `iofm --help` is quick. Values are checked by the layer
-that uses them.
+The flags, the estimators' parameters, the presets' keys, the checks, the plan's fields and
+docs/options.md all come from here. Nothing heavy is imported, so that `iofm --help` is quick.
 """
 
 # ruff: noqa: RUF009 (the calls in the defaults are all `dataclasses.field`)
 
 import difflib
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum
 from typing import Any
 
-# Set by a flag of `iofm train`, and by an estimator's class or the arguments of its `fit`.
-JOB_OPTIONS = ("task", "label", "weight", "group", "seed")
-
-
-def _option(section: str, parse: Callable[..., Any], meaning: str) -> Any:
-    return field(default=None, metadata={"section": section, "parse": parse, "help": meaning})
-
-
-def sizes(text: str) -> list[int]:
-    return [int(size) for size in text.split(",")]
-
-
-_run, _reading, _encoding, _model, _training = (
-    functools.partial(_option, section)
-    for section in ("run", "reading", "encoding", "model", "training")
+from iofm_ext.ranges import (
+    ABOVE_ZERO,
+    BELOW_ONE,
+    LABEL,
+    PAIRS,
+    PATH,
+    POSITIVE,
+    SHARE,
+    SIZE,
+    SIZES,
+    STRENGTH,
+    SWITCH,
+    TEXT,
+    Range,
+    one_of,
+    whole,
 )
 
+# The metrics that can choose a task's best weights; the first is the default.
+MONITORS = {
+    "binary": ("logloss", "auc", "rmse", "group_auc"),
+    "regression": ("rmse", "group_auc"),
+    "ranking": ("group_auc",),
+}
+LEARNING_RATES = {"adam": 0.003, "adagrad": 0.05}
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class Options:
-    """None leaves an option to the preset, and then to the defaults for the data at hand."""
 
-    model: str | None = field(
-        default=None,
-        kw_only=False,
-        metadata={
-            "section": "run",
-            "parse": str,
-            "help": "iofm (the default), iofm-i, iofm-o, iofm-nf, iofm-ns, deepiofm, afm, ifm, lr, "
-            "fm, ffm, nfm, deepfm, fnn, ipnn, opnn, pnn, widedeep or fm-dnn",
-        },
+class Further(Enum):
+    """What training further does with the earlier model's value."""
+
+    ANEW = "chosen anew"
+    KEPT = "kept unless given"
+    FIXED = "fixed"
+
+
+ANEW, KEPT, FIXED = Further
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    range: Range
+    help: str
+    further: Further = ANEW
+    by_data: bool = False  # job/defaults.py chooses it; `default` serves the layers below a plan
+    tasks: tuple[str, ...] = tuple(MONITORS)  # those in which it may differ from its default
+    parameter: bool = True  # False where an estimator has it from its class or the call of `fit`
+    flag: bool = True  # False if only Python can give it
+    flags: tuple[str, ...] = ()  # beside the one made of its name
+    keyword: str | None = None  # the models' name for it, if that is another
+
+
+def option(default: Any, range: Range, help: str, further: Further = ANEW, **more: Any) -> Any:
+    return field(
+        default=default, metadata={"option": Option(default, range, help, further, **more)}
     )
-    preset: str | None = _run(str, "a preset's name, or the path of a JSON file of options")
-    hold_out: float | None = _run(float, "share of rows kept for validation if none are given")
-    refit: bool | None = _run(bool, "then train again on all rows (default on small tables)")
-    pretrain: bool | dict[str, Any] | None = _run(bool, "train an FM first, and start from it")
-    negative_rate: float | None = _run(float, "share of the negatives that down-sampling kept")
-    calibrate: bool | None = _run(
-        bool, "fit a straight line through the scores on the validation rows"
+
+
+@dataclass(frozen=True)
+class Section:
+    """Options that one layer reads. An instance holds only checked, plain values."""
+
+    def __post_init__(self) -> None:
+        for name, declared in declared_in(type(self)).items():
+            value = getattr(self, name)
+            if value is not None or declared.default is not None:
+                object.__setattr__(self, name, declared.range.check(name, value))
+
+    def values(self, section: type["Section"]) -> dict[str, Any]:
+        """Those of a section's options that are not None."""
+        pairs = ((name, getattr(self, name)) for name in declared_in(section))
+        return {name: value for name, value in pairs if value is not None}
+
+
+def declared_in(section: type[Section]) -> dict[str, Option]:
+    return {f.name: f.metadata["option"] for f in fields(section) if "option" in f.metadata}
+
+
+_MODEL = Range("a name, or a subclass of Model", (str, type))
+_PRETRAIN = Range(
+    "true, false or the FM's options",
+    (bool, Mapping),
+    lambda value: value if isinstance(value, bool) else stated(value, "pretrain"),
+    parse=json.loads,
+)
+_COUNT = whole(1, bits=30)
+_SEPARATOR = replace(TEXT, parse=lambda text: text.replace(r"\t", "\t"))
+
+
+@dataclass(frozen=True)
+class RunOptions(Section):
+    preset: str | None = option(None, PATH, "a preset's name, or a JSON file of options")
+    hold_out: float = option(
+        0.1, BELOW_ONE, "share of rows kept for validation if none are given", by_data=True
     )
-    standardize: bool | None = _run(bool, "train a regression on standardised labels (default)")
-    cache: bool | None = _run(bool, "keep encoded rows on disk (default for big files)")
-
-    format: str | None = _reading(str, "csv, parquet or libfm")
-    separator: str | None = _reading(str, "the character between cells")
-    header: bool | None = _reading(bool, "whether a line names the columns")
-    decimal: str | None = _reading(str, "the decimal mark, . or ,")
-    day_first: bool | None = _reading(bool, "whether 01/02/2024 is the first of February")
-
-    positive: Any = _encoding(str, "the label of the positive class")
-    columns: dict[str, str] | None = _encoding(
-        dict, "a column's kind: category, hash, number, bins, knots, value, date, multi or ignore"
+    refit: bool = option(False, SWITCH, "then train again on all rows", by_data=True)
+    pretrain: bool | dict[str, Any] = option(
+        False, _PRETRAIN, "train an FM first, and start from it", by_data=True
     )
-    min_count: int | None = _encoding(int, "rarer categories share the unknown row")
-    max_categories: int | None = _encoding(int, "columns with more are hashed")
-    hash_buckets: int | None = _encoding(int, "table rows for a hashed column")
-    bins: int | None = _encoding(int, "the most bins for a column of numbers")
-    field_groups: str | None = _encoding(str, "libFM's group file: the field of each index")
-
-    embed_dim: int | None = _model(int, "embedding size, k")
-    attention_dim: int | None = _model(int, "attention size, t")
-    rank_dim: int | None = _model(int, "rank of I and O, d")
-    temperature: float | None = _model(float, "softmax temperature, tau")
-    hidden: Iterable[int] | None = _model(sizes, "the MLP's layer sizes, such as 256,128")
-    batch_norm: bool | None = _model(bool, "batch normalisation")
-    dropout: float | None = _model(float, "dropout on the pair products")
-    mlp_dropout: float | None = _model(float, "dropout in the MLP")
-    field_dropout: float | None = _model(float, "dropout of whole fields")
-    attention_l2: float | None = _model(float, "L2 penalty on the attention's W")
-    aware_l2: float | None = _model(float, "L2 penalty on I and O")
-    factor_l2: float | None = _model(float, "L2 penalty on the factors of I and O")
-    init: str | None = _model(str, "how I and O start: fm or normal")
-    init_std: float | None = _model(float, "standard deviation of the first embeddings")
-    backend: str | None = _model(str, "auto, cuda, triton, cpu or reference")
-
-    epochs: int | None = _training(int, "the most passes over the rows")
-    batch_size: int | None = _training(int, "rows in a step, over all processes")
-    optimizer: str | None = _training(str, "adam or adagrad")
-    learning_rate: float | None = _training(float, "the first learning rate")
-    initial_accumulator: float | None = _training(float, "Adagrad's first sum of squares")
-    weight_decay: float | None = _training(float, "L2 on weight matrices")
-    table_decay: float | None = _training(float, "L2 on the embedding tables")
-    label_smoothing: float | None = _training(float, "moves labels 0 and 1 towards each other")
-    unknown_rate: float | None = _training(float, "share of ids that train the unknown rows")
-    monitor: str | None = _training(str, "the validation metric that picks the best weights")
-    checks_per_epoch: int | None = _training(int, "validations in an epoch")
-    patience: float | None = _training(float, "epochs without gain that end the run; 0 is never")
-    plateau_factor: float | None = _training(float, "multiplies the rate on a plateau")
-    plateau_patience: float | None = _training(float, "epochs without gain that are a plateau")
-    min_learning_rate: float | None = _training(float, "no plateau takes the rate below this")
-    average_epochs: float | None = _training(float, "time constant of weight averaging; 0 is off")
-    sparse: bool | None = _training(bool, "sparse table gradients (default where faster)")
-    device: str | None = _training(str, "auto, cpu, cuda or cuda:N")
-    cuda_graph: bool | None = _training(bool, "replay steps from a CUDA graph (default)")
+    negative_rate: float = option(
+        1.0, ABOVE_ZERO, "share of the negatives that down-sampling kept", KEPT, tasks=("binary",)
+    )
+    calibrate: bool = option(
+        False,
+        SWITCH,
+        "fit a straight line through the scores on the validation rows",
+        KEPT,
+        tasks=("binary", "regression"),
+    )
+    standardize: bool = option(True, SWITCH, "train a regression on standardised labels", KEPT)
+    cache: bool = option(False, SWITCH, "keep encoded rows on disk", by_data=True)
 
 
-SECTIONS = {option.name: option.metadata["section"] for option in fields(Options)}
+@dataclass(frozen=True)
+class ReadingOptions(Section):
+    format: str | None = option(None, TEXT, "csv, parquet or libfm")
+    separator: str | None = option(None, _SEPARATOR, "the character between cells")
+    header: bool | None = option(None, SWITCH, "whether a line names the columns")
+    decimal: str | None = option(None, TEXT, "the decimal mark, . or ,")
+    day_first: bool | None = option(None, SWITCH, "whether 01/02/2024 is the first of February")
 
 
-def section(options: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """The options of one section."""
-    return {key: value for key, value in options.items() if SECTIONS.get(key) == name}
+@dataclass(frozen=True)
+class RoleOptions(Section):
+    label: str | None = option(None, TEXT, "the column to predict", KEPT, parameter=False)
+    weight: str | None = option(None, TEXT, "the column of row weights", KEPT, parameter=False)
+    group: str | None = option(
+        None, TEXT, "the column of groups, such as the user", KEPT, parameter=False
+    )
+
+
+@dataclass(frozen=True)
+class EncodingOptions(Section):
+    positive: Any = option(None, LABEL, "the label of the positive class", FIXED)
+    columns: dict[str, str] | None = option(
+        None,
+        PAIRS,
+        "a column's kind: category, hash, number, bins, knots, value, date, multi or ignore",
+        FIXED,
+        flags=("--column",),
+    )
+    min_count: int | None = option(None, _COUNT, "rarer categories share the unknown row", FIXED)
+    max_categories: int = option(500_000, _COUNT, "columns with more are hashed", FIXED)
+    hash_buckets: int = option(65_536, _COUNT, "table rows for a hashed column", FIXED)
+    bins: int | None = option(None, _COUNT, "the most bins for a column of numbers", FIXED)
+    field_groups: str | None = option(
+        None, PATH, "libFM's group file: the field of each index", FIXED
+    )
+
+
+@dataclass(frozen=True)
+class ModelOptions(Section):
+    """None leaves an option to the model's constructor. In a plan, the model has no use for it."""
+
+    model: Any = option(
+        "iofm",
+        _MODEL,
+        "iofm, iofm-i, iofm-o, iofm-nf, iofm-ns, deepiofm, afm, ifm, lr, fm, ffm, nfm, deepfm, "
+        "fnn, ipnn, opnn, pnn, widedeep or fm-dnn",
+        FIXED,
+        by_data=True,
+    )
+    model_options: dict[str, Any] | None = option(
+        None, PAIRS, "further arguments of your own model's constructor", FIXED, flag=False
+    )
+    embed_dim: int | None = option(None, SIZE, "embedding size, k", FIXED, by_data=True)
+    attention_dim: int | None = option(None, SIZE, "attention size, t", FIXED, by_data=True)
+    rank_dim: int | None = option(  # on an estimator, `rank` is a method
+        None, SIZE, "rank of I and O, d", FIXED, flags=("--rank",), keyword="rank"
+    )
+    temperature: float | None = option(None, POSITIVE, "softmax temperature, tau", FIXED)
+    hidden: list[int] | None = option(None, SIZES, "the MLP's layer sizes, such as 256,128", FIXED)
+    batch_norm: bool | None = option(None, SWITCH, "batch normalisation", FIXED)
+    dropout: float | None = option(None, BELOW_ONE, "dropout on the pair products", FIXED)
+    mlp_dropout: float | None = option(None, BELOW_ONE, "dropout in the MLP", FIXED)
+    field_dropout: float | None = option(
+        None, BELOW_ONE, "dropout of whole fields", FIXED, by_data=True
+    )
+    attention_l2: float | None = option(None, STRENGTH, "L2 on the attention's W", FIXED)
+    aware_l2: float | None = option(None, STRENGTH, "L2 on I and O", FIXED)
+    factor_l2: float | None = option(None, STRENGTH, "L2 on the factors of I and O", FIXED)
+    init: str | None = option(None, one_of("fm", "normal"), "how I and O start", FIXED)
+    init_std: float | None = option(None, POSITIVE, "deviation of the first embeddings", FIXED)
+    backend: str = option("auto", TEXT, "auto, cuda, triton, cpu or reference")
+
+
+@dataclass(frozen=True)
+class TrainSettings(Section):
+    """Everything that decides what the loop computes. None leaves the choice to `fit`."""
+
+    task: str = option("binary", one_of(*MONITORS), "what to learn", FIXED, parameter=False)
+    epochs: float = option(100, POSITIVE, "the most passes over the rows", by_data=True)
+    batch_size: int | None = option(None, SIZE, "rows in a step, over all processes", by_data=True)
+    optimizer: str = option("adam", one_of(*LEARNING_RATES), "the update rule")
+    learning_rate: float | None = option(None, POSITIVE, "the first learning rate", by_data=True)
+    initial_accumulator: float = option(0.0, STRENGTH, "Adagrad's first sum of squares")
+    label_smoothing: float = option(
+        0.0,
+        SHARE,
+        "moves labels 0 and 1 towards each other, by half of this each",
+        tasks=("binary", "ranking"),
+    )
+    unknown_rate: float = option(0.005, SHARE, "share of ids that train the unknown rows")
+    weight_decay: float = option(0.0, STRENGTH, "L2 on weight matrices but tables", by_data=True)
+    table_decay: float = option(0.0, STRENGTH, "L2 on every row of the tables", by_data=True)
+    monitor: str | None = option(None, TEXT, "the validation metric that picks the best weights")
+    checks_per_epoch: int | None = option(None, SIZE, "validations in an epoch; else up to 8")
+    patience: float = option(
+        3.0, STRENGTH, "epochs without gain that end the run; 0 is never", by_data=True
+    )
+    plateau_factor: float = option(1.0, ABOVE_ZERO, "multiplies the rate on a plateau")
+    plateau_patience: float = option(1.0, STRENGTH, "epochs without gain that are a plateau")
+    min_learning_rate: float = option(0.0, STRENGTH, "no plateau takes the rate below this")
+    average_epochs: float = option(
+        0.0, STRENGTH, "time constant of weight averaging; 0 is off", by_data=True
+    )
+    sparse: bool | None = option(None, SWITCH, "sparse table gradients; else where faster")
+    seed: int = option(
+        0, whole(0), "decides the hold-out, first weights, order and dropout", parameter=False
+    )
+    device: str = option("auto", TEXT, "auto, cpu, cuda or cuda:N")
+    cuda_graph: bool = option(True, SWITCH, "replay steps on a GPU from a CUDA graph")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of(*MONITORS[self.task]).check(f"monitor for the {self.task} task", self.monitored)
+        for name, declared in declared_in(type(self)).items():
+            if self.task not in declared.tasks and getattr(self, name) != declared.default:
+                raise ValueError(f"{name} does not apply to {self.task}")
+
+    @property
+    def monitored(self) -> str:
+        return self.monitor or MONITORS[self.task][0]
+
+    @property
+    def first_learning_rate(self) -> float:
+        return self.learning_rate or LEARNING_RATES[self.optimizer]
+
+    def batch_size_for(self, rows: int) -> int:
+        """The batch size; left open, the power of two that makes 100 to 200 steps an epoch."""
+        return self.batch_size or min(max(32, 1 << (rows // 200).bit_length()), 4096)
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "roles": RoleOptions,
+    "run": RunOptions,
+    "reading": ReadingOptions,
+    "encoding": EncodingOptions,
+    "model": ModelOptions,
+    "training": TrainSettings,
+}
+OPTIONS = {name: o for section in SECTIONS.values() for name, o in declared_in(section).items()}
+
+
+def within(options: Mapping[str, Any], *sections: type[Section]) -> dict[str, Any]:
+    """Those of `options` that are in these sections, and are set."""
+    names = (name for section in sections for name in declared_in(section))
+    return {name: options[name] for name in names if options.get(name) is not None}
 
 
 def stated(options: Mapping[str, Any], where: str = "options") -> dict[str, Any]:
-    """The options that are set, or an error that names the first unknown one."""
-    known = [*SECTIONS, *JOB_OPTIONS]
+    """The options that are set, checked; or an error that names the first bad one."""
     for name in options:
-        if name not in known:
-            close = difflib.get_close_matches(str(name), known, 1)
+        if name not in OPTIONS:
+            close = difflib.get_close_matches(str(name), OPTIONS, 1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise ValueError(f"{where}: there is no option {name!r}{hint}")
-    return {name: value for name, value in options.items() if value is not None}
+    return {k: OPTIONS[k].range.check(k, v) for k, v in options.items() if v is not None}
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. `pretrain` and `columns` are merged key by key."""
+    """Later layers win. Mappings, such as `pretrain` and `columns`, are merged key by key."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():

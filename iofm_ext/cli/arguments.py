@@ -3,14 +3,13 @@
 import argparse
 import json
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any, NoReturn
 
 from iofm_ext import presets
-from iofm_ext.options import SECTIONS, Options
+from iofm_ext.options import OPTIONS, SECTIONS, ReadingOptions, RoleOptions, declared_in
+from iofm_ext.ranges import PAIRS
 from iofm_ext.version import __version__
 
-_OPTIONS = {option.name: option.metadata for option in fields(Options)}
 _FILES = "CSV, TSV, Parquet, libFM or libffm; several files or a glob are read as one"
 
 
@@ -31,7 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     evaluate = _scoring_arguments(command("evaluate", "measure a model on labelled rows"))
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    _column_arguments(evaluate)
+    _add_options(evaluate, declared_in(RoleOptions))
 
     predict = _scoring_arguments(command("predict", "score rows, in their order"))
     predict.add_argument("--out", metavar="CSV", help="default: standard output")
@@ -70,8 +69,7 @@ def assignment(text: str) -> tuple[str, str]:
 def setting(text: str) -> tuple[str, Any]:
     name, value = assignment(text)
     name = name.replace("-", "_")
-    parse = _OPTIONS[name]["parse"] if name in _OPTIONS else str
-    return name, json.loads(value) if parse is bool else parse(value)
+    return name, OPTIONS[name].range.parse(value) if name in OPTIONS else value
 
 
 def _train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,17 +77,14 @@ def _train_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help=_FILES)
     add("--out", required=True, metavar="MODEL", help="the model file to write")
     add("--valid", action="append", metavar="FILE", help="default: some rows are held out")
-    add("--task", choices=("binary", "regression", "ranking"), help="default: binary")
-    _column_arguments(parser)
-    add("--seed", type=count, metavar="N", help="default: 0")
     add("--resume", action="store_true", help="continue from the checkpoint beside --out, if any")
     add("--from-fm", metavar="MODEL", help="start from a trained FM")
     add("--continue-from", metavar="MODEL", help="train a saved model further")
     add("--curves", metavar="PNG", help="draw the learning curves")
     add("--quiet", action="store_true", help="print no schema and no progress")
-    for title in dict.fromkeys(SECTIONS.values()):
+    for title, section in SECTIONS.items():
         group = parser.add_argument_group(title)
-        _add_options(group, _section(title))
+        _add_options(group, declared_in(section))
         if title == "run":
             group.add_argument(
                 "--pretrain-set",
@@ -105,34 +100,23 @@ def _scoring_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPars
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("files", nargs="+", metavar="FILE", help=_FILES)
     _add_options(parser, ["backend", "device"])
-    _add_options(parser.add_argument_group("reading"), _section("reading"))
+    _add_options(parser.add_argument_group("reading"), declared_in(ReadingOptions))
     return parser
 
 
-def _column_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--label", metavar="COL", help="the column to predict")
-    parser.add_argument("--weight", metavar="COL", help="the column of row weights")
-    parser.add_argument("--group", metavar="COL", help="the column of groups, such as the user")
-
-
-def _section(title: str) -> list[str]:
-    return [name for name, section in SECTIONS.items() if section == title]
-
-
 def _add_options(group: Any, names: Iterable[str]) -> None:
-    for name in names:
-        parse, flags = _OPTIONS[name]["parse"], [f"--{name.replace('_', '-')}"]
+    for name, option in ((name, OPTIONS[name]) for name in names if OPTIONS[name].flag):
+        parse, help = option.range.parse, option.help
         how: dict[str, Any] = {"type": parse, "metavar": {int: "N", float: "X"}.get(parse, "TEXT")}
-        if parse is bool:
+        if parse is json.loads:
             how = {"action": argparse.BooleanOptionalAction}
-        elif parse is dict:
-            how = {"type": assignment, "action": "append", "metavar": "COL=KIND"}
-            flags = ["--column"]
-        elif name == "rank_dim":
-            flags.append("--rank")
-        elif name == "separator":
-            how["type"] = lambda text: text.replace(r"\t", "\t")
-        group.add_argument(*flags, dest=name, help=_OPTIONS[name]["help"], **how)
+        elif option.range is PAIRS:
+            how = {"type": assignment, "action": "append", "metavar": "NAME=VALUE"}
+        elif option.range.wanted.startswith("one of"):
+            help += f": {option.range.wanted}"
+        if option.default is not None and not option.by_data:
+            help += f" (default: {option.default})"
+        group.add_argument(f"--{name.replace('_', '-')}", *option.flags, help=help, **how)
         if name == "day_first":
             group.add_argument(
                 "--month-first", dest=name, action="store_const", const=False, help="the opposite"

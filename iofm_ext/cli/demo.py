@@ -4,9 +4,10 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from iofm_ext import model_file, pipeline
+from iofm_ext import job
 from iofm_ext.data.synthetic import click_log, write_click_log
-from iofm_ext.explain import explain
+from iofm_ext.trained import Predictor, model_file
+from iofm_ext.trained.explain import explain
 
 _FEWEST_ROWS = 100
 
@@ -33,14 +34,14 @@ def _show(folder: Path, rows: int) -> None:
     )
     write_click_log(train, rows, seed=0)
     write_click_log(test, rows // 4, seed=1)
-    model_file.save(pipeline.train(train, {"label": "click"}, progress=True), saved)
+    model_file.save(job.run(job.decide(train, {"label": "click"}), progress=True), saved)
     predictor = model_file.load(saved)
-    baseline = pipeline.train(train, {"label": "click", "model": "lr"})
+    baseline = Predictor.of(job.run(job.decide(train, {"label": "click", "model": "lr"})))
 
     print(f"\nOn {rows // 4:,} other generated rows:")
     for trained in (predictor, baseline):
         found = trained.evaluate(test)
-        print(f"  {trained.name:<5} AUC {found['auc']:.4f}  logloss {found['logloss']:.4f}")
+        print(f"  {trained.plan.model:<5} AUC {found['auc']:.4f}  logloss {found['logloss']:.4f}")
 
     explanation = explain(predictor, predictor.encoder.encode(click_log(100, seed=2)))
     likeliest = int(explanation.score.argmax())

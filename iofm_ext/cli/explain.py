@@ -4,16 +4,13 @@ import csv
 import re
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
-from iofm_ext import pictures
 from iofm_ext.cli.files import check_outputs, text_output
-from iofm_ext.cli.scoring import open_inputs, report_unknown
-from iofm_ext.explain import Explanation, explain_stream
-from iofm_ext.extras import require
+from iofm_ext.cli.scoring import open_inputs, report_class, report_unknown
+from iofm_ext.trained import pictures
+from iofm_ext.trained.explain import Explanation, explain_stream
+from iofm_ext.trained.strengths import Sample, strengths
 
 _HEADER = "row,term,field,value,other_field,other_value,contribution,attention"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -23,28 +20,27 @@ _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 def run(arguments: Namespace) -> None:
     drawings = [arguments.heatmap, arguments.curves]
     check_outputs([arguments.out, *drawings], [arguments.model, *arguments.files])
-    if any(drawings):
-        require("matplotlib", "plot")
+    for drawing in filter(None, drawings):
+        pictures.check_format(drawing)
     predictor, source, tally = open_inputs(arguments)
     if arguments.curves:
         pictures.learning_curves(predictor.history, arguments.curves)
 
-    done, strengths = 0, np.zeros(())
-    with ExitStack() as stack:
-        table = None
-        if arguments.out or not any(drawings):
-            table = csv.writer(stack.enter_context(text_output(arguments.out)))
+    sample, blocks = Sample(), predictor.encode(source, tally=tally)
+    if arguments.out or not any(drawings):
+        with text_output(arguments.out) as file:
+            table, done = csv.writer(file), 0
             table.writerow(_HEADER.split(","))
-        for part in explain_stream(predictor, predictor.encode(source, tally=tally)):
-            if arguments.heatmap:
-                strengths = strengths + len(part) * part.strengths()
-            if table is not None:
+            for part in explain_stream(predictor, sample.watching(blocks)):
                 table.writerows(_lines(part, done + 1, arguments.top or None))
-            done += len(part)
+                done += len(part)
+    elif arguments.heatmap:
+        for rows in blocks:
+            sample.add(rows)
     if arguments.heatmap:
-        if not done:
-            raise ValueError("there are no rows to draw a heat map of")
-        pictures.heat_map(predictor.encoder.field_names, strengths / done, arguments.heatmap)
+        names = predictor.encoder.field_names
+        pictures.heat_map(names, strengths(predictor, sample.rows), arguments.heatmap)
+    report_class(predictor)
     report_unknown(tally)
 
 

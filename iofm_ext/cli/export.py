@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from iofm_ext import model_file
 from iofm_ext.cli.files import check_outputs
-from iofm_ext.export import encoding_path, export_onnx
+from iofm_ext.trained import model_file
+from iofm_ext.trained.export import encoding_path, export_onnx
 
 
 def run(arguments: Namespace) -> None:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from iofm_ext.cli.files import check_outputs, text_output
-from iofm_ext.cli.scoring import open_inputs, report_unknown
+from iofm_ext.cli.scoring import open_inputs, report_class, report_unknown
 
 
 def run(arguments: Namespace) -> None:
@@ -18,4 +18,5 @@ def run(arguments: Namespace) -> None:
             file.write(header + line * len(scores) % tuple(scores.tolist()))
             header = ""
         file.write(header)
+    report_class(predictor)
     report_unknown(tally)

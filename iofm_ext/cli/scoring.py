@@ -4,10 +4,9 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from iofm_ext import model_file
 from iofm_ext.data import Reading, UnknownTally, open_source
-from iofm_ext.options import section, stated
-from iofm_ext.predictor import Predictor
+from iofm_ext.options import ReadingOptions, within
+from iofm_ext.trained import Predictor, model_file
 
 _MOST_FIELDS_NAMED = 8
 
@@ -15,8 +14,13 @@ _MOST_FIELDS_NAMED = 8
 def open_inputs(arguments: Namespace) -> tuple[Predictor, Any, UnknownTally]:
     predictor = model_file.load(arguments.model)
     predictor.to(arguments.device or "auto", arguments.backend or "auto")
-    reading = Reading(**stated(section(vars(arguments), "reading")))
+    reading = Reading(**within(vars(arguments), ReadingOptions))
     return predictor, open_source(arguments.files, reading=reading), UnknownTally(predictor.encoder)
+
+
+def report_class(predictor: Predictor) -> None:
+    if predictor.positive is not None:
+        print(f"scores are for the class {predictor.positive!r}", file=sys.stderr)
 
 
 def report_unknown(tally: UnknownTally) -> None:

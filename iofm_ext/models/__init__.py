@@ -51,18 +51,26 @@ MODELS: dict[str, Entry] = {
 }
 
 
-def option_names(name: str) -> list[str]:
+def _entry(model: str | type[Model]) -> Entry:
+    if isinstance(model, type) and issubclass(model, Model):
+        return Entry(model, {})
+    if not isinstance(model, str) or model not in MODELS:
+        raise ValueError(
+            f"unknown model {model!r}; the models are {', '.join(MODELS)}, and subclasses of Model"
+        )
+    return MODELS[model]
+
+
+def option_names(name: str | type[Model]) -> list[str]:
     """The options that `build(name, ...)` takes."""
-    if not isinstance(name, str) or name not in MODELS:
-        raise ValueError(f"unknown model {name!r}; the models are {', '.join(MODELS)}")
-    return MODELS[name].cls.option_names()
+    return _entry(name).cls.option_names()
 
 
-def build(name: str, field_dims: Sequence[int], **options: Any) -> Model:
-    """The model of that command-line name."""
+def build(name: str | type[Model], field_dims: Sequence[int], **options: Any) -> Model:
+    """The model of that command-line name, or of that class."""
     known = option_names(name)
     for option in options:
         if option not in known:
             raise ValueError(f"{name} has no option {option!r}; it takes {', '.join(known)}")
-    cls, implied = MODELS[name]
+    cls, implied = _entry(name)
     return cls(field_dims, **{**implied, **options})

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from iofm_ext.models.fields import Features, Fields
+from iofm_ext.models.fields import Features, Fields, TableRows
 from iofm_ext.models.layers import MLP
 from iofm_ext.models.options import checked
 from iofm_ext.models.tables import check_tables_fit, grown_table, new_table
@@ -30,7 +30,9 @@ class Terms(NamedTuple):
 
 
 class Model(nn.Module):
-    """The base of all models. A subclass adds its tables and defines `_score` and `_terms`.
+    """The base of all models. A subclass adds its tables and defines `_score`.
+
+    It may define `_terms`, for explanations, and `penalty`. docs/api.md has an example.
 
     Args:
         field_dims: the number of ids in each field.
@@ -104,7 +106,8 @@ class Model(nn.Module):
         return None
 
     def tables(self) -> list[nn.Embedding]:
-        return [module for module in self.children() if isinstance(module, nn.Embedding)]
+        """The embeddings that have a row for each id."""
+        return list(self._named_tables().values())
 
     def table_rows(self, ids: Tensor) -> Tensor:
         """The rows of each table that `forward(ids)` may read, always valid, with no check."""
@@ -123,7 +126,8 @@ class Model(nn.Module):
 
     def config(self) -> dict[str, Any]:
         """JSON options such that `type(self)(self.field_dims, **config)` is the same model."""
-        return {name: copy.copy(self._options[name]) for name in self.option_names()}
+        names = [name for name in self.option_names() if name in self._options]
+        return {name: copy.copy(self._options[name]) for name in names}
 
     def use_backend(self, backend: str) -> None:
         """Switch the fused op's backend. Models without the op have nothing to switch."""
@@ -145,11 +149,10 @@ class Model(nn.Module):
                 f"start_from: the FM's embed_dim is {theirs}, but this model's is {ours}"
             )
         self.bias.copy_(fm.bias)
-        for name, table in self.named_children():
-            if isinstance(table, nn.Embedding):
-                source = (fm.linear if name == "linear" else fm.embedding).weight
-                # FFM has one vector for each other field, and each starts as the FM's.
-                table.weight.unflatten(1, (-1, source.shape[1])).copy_(source.unsqueeze(1))
+        for name, table in self._named_tables().items():
+            source = (fm.linear if name == "linear" else fm.embedding).weight
+            # FFM has one vector for each other field, and each starts as the FM's.
+            table.weight.unflatten(1, (-1, source.shape[1])).copy_(source.unsqueeze(1))
         return self
 
     def grown(self: SomeModel, field_dims: Sequence[int]) -> SomeModel:
@@ -160,10 +163,17 @@ class Model(nn.Module):
         check_tables_fit(new, sum(table.embedding_dim for table in self.tables()), self.bias)
         fields = Fields(new, self._options["fieldless"], self.fields.dropout)
         replaced: dict[int, Any] = {id(old): new, id(self.fields): fields.to(self.bias.device)}
-        for name, table in self.named_children():
-            if isinstance(table, nn.Embedding):
-                replaced[id(table)] = grown_table(table, old, new, self._first_std(name))
+        for name, table in self._named_tables().items():
+            replaced[id(table)] = grown_table(table, old, new, self._first_std(name))
         return copy.deepcopy(self, replaced).train(self.training)
+
+    def _named_tables(self) -> dict[str, nn.Embedding]:
+        rows = sum(self.field_dims)
+        return {
+            name: module
+            for name, module in self.named_children()
+            if isinstance(module, nn.Embedding) and module.num_embeddings == rows
+        }
 
     def _configure(self, **options: Any) -> None:
         self._options.update(checked(**options))
@@ -205,7 +215,8 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def _terms(self, features: Features) -> Terms:
-        raise NotImplementedError
+        assert isinstance(features, TableRows)
+        return Terms(self.bias[0].clone(), self.bias.new_zeros(features.rows.shape[:2]))
 
 
 class DeepOnly(Model):
@@ -220,5 +231,4 @@ class DeepOnly(Model):
         return self.mlp(self._mlp_inputs(features)) + self.bias
 
     def _terms(self, features: Features) -> Terms:
-        linear = self.bias.new_zeros(features.embed(self.embedding).shape[:2])
-        return Terms(self.bias[0].clone(), linear, deep=self.mlp(self._mlp_inputs(features)))
+        return super()._terms(features)._replace(deep=self.mlp(self._mlp_inputs(features)))

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from iofm_ext.options import stated
+from iofm_ext.options import MONITORS, OPTIONS, stated
 
 _FOLDER = Path(__file__).parent
-_TASK_OPTIONS = ("monitor", "calibrate", "label_smoothing", "negative_rate")
+_TASK_OPTIONS = ["monitor", *(name for name, o in OPTIONS.items() if o.tasks != tuple(MONITORS))]
 
 
 def names() -> list[str]:

@@ -57,15 +57,15 @@ class Feed:
         self._settings, self._device = settings, device
         batch_size = settings.batch_size_for(len(source))
         windows = _count_windows(source, batch_size)
-        self._source, self._resident = source, None
-        if windows == 1:
-            whole = read(source, 0, len(source))
-            self._source, self._resident = whole.to("cpu"), whole.to(device)
+        self._whole = read(source, 0, len(source)) if windows == 1 else None
+        self._source = source if self._whole is None else self._whole.to("cpu")
         self._window_rows, self._run_rows = _plan_windows(len(source), windows)
         self._window_steps = [-(-rows // batch_size) for rows in self._window_rows]
         self.steps_per_epoch = sum(self._window_steps)
         self.rows_per_step = len(source) / self.steps_per_epoch
         self.smallest_batch = int(np.floor_divide(self._window_rows, self._window_steps).min())
+        if settings.task == "ranking" and not self._load(0, 0).order.diff().any():
+            raise ValueError("ranking needs training rows with different labels within one group")
 
     def batches(self, step: int = 0) -> Generator[Batch, None, None]:
         """The batches from `step` on, epoch after epoch."""
@@ -75,12 +75,15 @@ class Feed:
             skipped -= self._window_steps[number]
             number += 1
         windows = len(self._window_steps)
+        resident = None if self._whole is None else self._whole.to(self._device)
         with ThreadPoolExecutor(1, "iofm-reader") as reader:
             coming = reader.submit(self._load, epoch, number)
             for position in itertools.count(epoch * windows + number):
                 window = coming.result()
                 coming = reader.submit(self._load, *divmod(position + 1, windows))
-                yield from self._cut(window, self._window_steps[position % windows], skipped)
+                rows = window.rows.to(self._device) if resident is None else resident
+                yield from self._cut(rows, window, self._window_steps[position % windows], skipped)
+                del rows  # before the next window comes to the device
                 skipped = 0
 
     def _load(self, epoch: int, number: int) -> _Window:
@@ -89,12 +92,7 @@ class Feed:
         rows = self._source if isinstance(self._source, Rows) else self._read(epoch, number)
         order = torch.from_numpy(random.permutation(len(rows)))
         if self._settings.task == "ranking":
-            partners = draw_partners(rows, random)[order]
-            if epoch == number == 0 and torch.equal(partners, order):
-                raise ValueError(
-                    "ranking needs training rows with different labels within one group"
-                )
-            order = torch.stack([order, partners], 1)
+            order = torch.stack([order, draw_partners(rows, random)[order]], 1)
         return _Window(rows, order, random)
 
     def _read(self, epoch: int, number: int) -> Rows:
@@ -113,8 +111,7 @@ class Feed:
         starts = (mine * self._run_rows).tolist()
         return Rows.concat([read(self._source, at, at + self._run_rows) for at in starts])
 
-    def _cut(self, window: _Window, steps: int, skipped: int) -> Iterator[Batch]:
-        rows = window.rows.to(self._device) if self._resident is None else self._resident
+    def _cut(self, rows: Rows, window: _Window, steps: int, skipped: int) -> Iterator[Batch]:
         order = window.order.to(self._device)
         together = max(1, _GATHERED_ROWS * steps // len(rows))
         wide = max(rows.widths) > FEW_SLOTS

@@ -12,7 +12,7 @@ _STEP_LENGTHS = 0.5 ** np.arange(30)
 def platt_scaling(
     labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None
 ) -> tuple[float, float]:
-    """`scale, shift` such that `sigmoid(scale * score + shift)` fits held-out 0/1 labels.
+    """`scale, shift` such that `sigmoid(scale * score + shift)` fits held-out labels.
 
     Where the labels give no positive scale, it is `1, 0`: calibration never reorders rows.
     """
@@ -21,7 +21,7 @@ def platt_scaling(
     if not positives or not negatives:
         return 1.0, 0.0
     # Platt's softened targets keep the scale finite where the scores separate the classes.
-    targets = np.where(labels > 0, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    targets = labels * (positives + 1) / (positives + 2) + (1 - labels) / (negatives + 2)
     inputs = np.stack([scores, np.ones_like(scores)])
 
     def loss(line: Floats) -> float:

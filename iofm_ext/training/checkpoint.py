@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from iofm_ext.options import MONITORS, TrainSettings, declared_in
 from iofm_ext.training import distributed, storage
 
-_KIND, _VERSION = "checkpoint", 1
+_KIND = "checkpoint"
 _SECONDS_BETWEEN = 30.0
 _WORK_PER_WRITE = 20  # Writing takes at most one part in this many of a run's time.
 
@@ -43,7 +44,7 @@ class Checkpoint:
             for name, tensor in named.items()
         }
         document = {"identity": self._identity, "progress": progress}
-        storage.save(self._path, _KIND, _VERSION, tensors, document)
+        storage.save(self._path, _KIND, storage.FORMAT, tensors, document)
         self._written_at = time.monotonic()
         self._write_seconds = self._written_at - began
 
@@ -52,7 +53,7 @@ class Checkpoint:
         tensors: dict[str, Tensor] = {}
         document = None
         if self._path.exists():
-            tensors, document = storage.load(self._path, _KIND, _VERSION)
+            tensors, document = storage.load(self._path, _KIND, storage.FORMAT)
         if not distributed.all_agree(document):
             raise ValueError(
                 f"the processes see different checkpoints at {self._path}: "
@@ -68,6 +69,11 @@ class Checkpoint:
         return sections, document["progress"]
 
     def _check_identity(self, saved: dict[str, Any]) -> None:
+        # An option that is newer than the file had its default then.
+        known = declared_in(TrainSettings).keys() & self._identity.keys()
+        saved = saved | {name: getattr(TrainSettings, name) for name in known - saved.keys()}
+        if saved.get("task") in MONITORS and not saved.get("monitor"):  # as format 1 has it
+            saved["monitor"] = MONITORS[saved["task"]][0]
         changes = [
             f"{name} was {saved.get(name)!r:.60}, now {self._identity.get(name)!r:.60}"
             for name in {**saved, **self._identity}

@@ -26,7 +26,7 @@ class History:
     monitor: str | None  # None without validation rows: the latest check is then the best
     checks: list[Check] = field(default_factory=list)
     best_index: int | None = None
-    stopped: str | None = None  # "epochs", "patience" or "diverged"; None while running
+    stopped: str | None = None  # "epochs", "patience", "callback" or "diverged"; None until then
 
     @property
     def best(self) -> Check:

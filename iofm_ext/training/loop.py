@@ -4,13 +4,14 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from iofm_ext.models import Model
 from iofm_ext.models.tables import check_fits
+from iofm_ext.options import declared_in
 from iofm_ext.training import distributed
 from iofm_ext.training.batches import Feed
 from iofm_ext.training.checkpoint import Checkpoint
@@ -21,6 +22,8 @@ from iofm_ext.training.scoring import Validation
 from iofm_ext.training.settings import TrainSettings, choose_device
 from iofm_ext.training.sources import Source, read, survey
 from iofm_ext.training.storage import PathLike
+
+OnCheck = Callable[[Check], object]  # one that returns True stops the run
 
 
 def fit(
@@ -34,7 +37,7 @@ def fit(
     *,
     label_scale: float = 1.0,
     identity: Mapping[str, Any] | None = None,
-    on_check: Callable[[Check], None] | None = None,
+    on_check: OnCheck | None = None,
 ) -> History:
     """Train `model` in place. It ends on the settings' device, in eval mode, with its best weights.
 
@@ -45,72 +48,107 @@ def fit(
     run, for the caller to delete once the model is safe. `identity` is any further JSON that a
     resumed run must match. `label_scale` multiplies the RMSE of standardised labels.
     """
-    settings = settings or TrainSettings()
-    if resume and checkpoint is None:
-        raise ValueError("resume needs the path of a checkpoint")
-    device = choose_device(settings.device)
-    seen = survey(train, settings.task, "training")
-    described = {  # what a user chose comes first, for an error names the first differences
-        **_describe(model, settings),
-        **(identity or {}),
-        "training data": seen.checksum,
-        "validation data": None
-        if valid is None
-        else survey(valid, settings.task, "validation").checksum,
-    }
-    validation = None
-    if valid is not None:
-        validation = Validation(valid, settings.task, seen.label_range, label_scale)
-        validation.require(settings.monitored)
-    batch_size = settings.batch_size_for(len(train))
+    fitting = Fitting(model, train, valid, settings or TrainSettings(), label_scale)
+    return fitting.run(checkpoint, resume, progress, identity, on_check)
 
-    with ExitStack() as stack:
-        stack.enter_context(distributed.reporting_lost_peers())
-        if not distributed.all_agree(described):
-            raise ValueError("the processes were given different data, models or settings")
-        feed = Feed(train, settings, device)
-        if feed.smallest_batch < distributed.world_size():
+
+class Fitting:
+    """`fit` in two steps. The first changes nothing, and refuses whatever can be refused."""
+
+    def __init__(
+        self,
+        model: Model,
+        train: Source,
+        valid: Source | None,
+        settings: TrainSettings,
+        label_scale: float = 1.0,
+    ) -> None:
+        self.model, self._settings = model, settings
+        self._device = choose_device(settings.device)
+        self._seen = seen = survey(train, settings.task, "training")
+        self._data = {"training data": seen.checksum, "validation data": None}
+        self._validation = None
+        if valid is not None:
+            self._data["validation data"] = survey(valid, settings.task, "validation").checksum
+            self._validation = Validation(valid, settings.task, seen.label_range, label_scale)
+            self._validation.require(settings.monitored)
+        batch_size = settings.batch_size_for(len(train))
+        self._feed = Feed(train, settings, self._device)
+        if self._feed.smallest_batch < distributed.world_size():
             raise ValueError(
                 f"{len(train)} rows in batches of {batch_size} cannot be shared among "
                 f"{distributed.world_size()} processes: raise batch_size, or use fewer processes"
             )
-        reads = min(batch_size, len(train)) * read(train, 0, 1).ids.shape[1]
-        sparse = _use_sparse(model, settings, device, reads)
-        _check_memory(model, settings, device, sparse)
-        stack.enter_context(_in_training(model, device, sparse))
-        _start_bias(model, settings.task, seen.mean_label)
-        run = Run(model, feed, validation, settings, seen.mean_weight, _sweep_steps(model, reads))
-        file = None if checkpoint is None else Checkpoint(checkpoint, described)
-        if file is not None and resume and (saved := file.read()) is not None:
-            run.load(*saved)
-            del saved
+        self._reads = min(batch_size, len(train)) * read(train, 0, 1).ids.shape[1]
+        self._sparse = _use_sparse(model, settings, self._device, self._reads)
+        _check_memory(model, settings, self._device, self._sparse)
+        self._agree(_describe(model, settings) | self._data)
 
-        writer = distributed.is_writer()
-        display = Progress(progress and writer, run.step, feed.steps_per_epoch)
-        stack.callback(display.close)
-        batches = stack.enter_context(closing(feed.batches(run.step)))
-        while run.history.stopped is None:
-            check = run.run_leg(batches)
-            display.advance(run.step)
-            if file is not None and writer and (run.history.stopped or file.is_due(bool(check))):
-                file.write(*run.state())
-            if check is not None:
-                display.checked(run.history)
-                if on_check is not None:
-                    on_check(check)
-        run.restore_best()
-        display.finished(run.history)
+    def run(
+        self,
+        checkpoint: PathLike | None,
+        resume: bool,
+        progress: bool,
+        identity: Mapping[str, Any] | None,
+        on_check: OnCheck | None,
+    ) -> History:
+        if resume and checkpoint is None:
+            raise ValueError("resume needs the path of a checkpoint")
+        model, settings, feed, seen = self.model, self._settings, self._feed, self._seen
+        # What a user chose comes first, for an error names the first differences.
+        described = {**_describe(model, settings), **(identity or {}), **self._data}
+        self._agree(described)
+        with ExitStack() as stack:
+            stack.enter_context(distributed.reporting_lost_peers())
+            stack.enter_context(_in_training(model, self._device, self._sparse))
+            _start_bias(model, settings.task, seen.mean_label)
+            sweep_steps = _sweep_steps(model, self._reads)
+            run = Run(model, feed, self._validation, settings, seen.mean_weight, sweep_steps)
+            file = None if checkpoint is None else Checkpoint(checkpoint, described)
+            if file is not None and resume and (saved := file.read()) is not None:
+                run.load(*saved)
+                del saved
 
-    if run.history.stopped == "diverged":
-        _report_divergence(run.history, run.step / feed.steps_per_epoch)
-    return run.history
+            writer = distributed.is_writer()
+            display = Progress(progress and writer, run.step, feed.steps_per_epoch)
+            stack.callback(display.close)
+            batches = stack.enter_context(closing(feed.batches(run.step)))
+            while run.history.stopped is None:
+                check = run.run_leg(batches)
+                display.advance(run.step)
+                if file and writer and (run.history.stopped or file.is_due(bool(check))):
+                    file.write(*run.state())
+                if check is not None:
+                    display.checked(run.history)
+                    if _asks_to_stop(on_check, check):
+                        run.history.stopped = "callback"
+            run.restore_best()
+            display.finished(run.history)
+
+        if run.history.stopped == "diverged":
+            _report_divergence(run.history, run.step / feed.steps_per_epoch)
+        return run.history
+
+    @staticmethod
+    def _agree(described: dict[str, Any]) -> None:
+        with distributed.reporting_lost_peers():
+            if not distributed.all_agree(described):
+                raise ValueError("the processes were given different data, models or settings")
+
+
+def _asks_to_stop(on_check: OnCheck | None, check: Check) -> bool:
+    """In any process. Only True does, not the count that a callback's `write` may return."""
+    answer = None if on_check is None else on_check(check)
+    return bool(distributed.add_up(torch.tensor(int(answer is True or answer is np.True_))))
 
 
 def _describe(model: Model, settings: TrainSettings) -> dict[str, Any]:
     """All but the data that decides the result. The device is left out: a run may move."""
     options = dict(model.config())
     options["field_dims"] = f"{zlib.crc32(str(list(model.field_dims)).encode()):08x}"
-    chosen = {k: v for k, v in asdict(settings).items() if k not in ("device", "cuda_graph")}
+    names = [name for name in declared_in(TrainSettings) if name not in ("device", "cuda_graph")]
+    chosen = {name: getattr(settings, name) for name in names}
+    chosen["monitor"] = settings.monitored
     return {
         "model": type(model).__name__,
         **chosen,
@@ -184,4 +222,4 @@ def _report_divergence(history: History, epoch: float) -> None:
         raise ValueError(f"{what}, before there were trained weights to keep: {advice}")
     kept = f"the weights of epoch {history.best.epoch:.2f} were kept"
     if distributed.is_writer():
-        warnings.warn(f"{what}, so {kept}: {advice}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{what}, so {kept}: {advice}", RuntimeWarning, stacklevel=4)

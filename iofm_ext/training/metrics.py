@@ -1,5 +1,6 @@
 """Weighted metrics in float64. A row of weight 2 counts exactly as that row given twice.
 
+A binary label between 0 and 1 is a rate: that share of the row's weight is positive.
 A metric that the rows do not define, such as the AUC of one class, is NaN.
 """
 
@@ -57,9 +58,11 @@ def sigmoid(scores: ArrayLike) -> Floats:
 
 
 def logloss(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """Mean negative log-likelihood of 0/1 labels, from raw scores, so that nothing is clipped."""
+    """Mean negative log-likelihood from raw scores, so that nothing is clipped."""
     labels, scores, weights = as_columns(labels, scores, weights)
-    return _mean(np.logaddexp(0.0, np.where(labels > 0, -scores, scores)), weights)
+    rates = labels.clip(0, 1)
+    losses = np.logaddexp(0.0, np.where(rates > 0, -scores, scores))
+    return _mean(losses + np.where(rates % 1 > 0, scores, 0) * (1 - rates), weights)
 
 
 def rmse(labels: ArrayLike, predictions: ArrayLike, weights: ArrayLike | None = None) -> float:
@@ -73,7 +76,9 @@ def auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) 
     labels, scores, weights = as_columns(labels, scores, weights)
     if not len(labels) or np.isnan(scores).any():
         return math.nan
-    right, pairs = _ordered_pairs(labels > 0, scores, weights, np.zeros(len(labels), np.int64))
+    right, pairs = _ordered_pairs(
+        labels.clip(0, 1), scores, weights, np.zeros(len(labels), np.int64)
+    )
     return _ratio(right[0], pairs[0])
 
 
@@ -98,7 +103,7 @@ def group_auc(
     # higher bits: log(grades) sorts, not one for each pair of grades.
     for bit in range((grades - 1).bit_length()):
         keys, part = np.unique(group * grades + (grade >> (bit + 1)), return_inverse=True)
-        counts = _ordered_pairs((grade >> bit) & 1 == 1, scores, weights, part)
+        counts = _ordered_pairs((grade >> bit) & 1, scores, weights, part)
         totals += [_sums(keys // grades, count) for count in counts]
     right, pairs = totals
     defined = pairs > 0
@@ -135,7 +140,7 @@ def calibration_error(
 
 
 def _ordered_pairs(
-    positive: NDArray[np.bool_], scores: Floats, weights: Floats, group: Integers
+    positive: Floats | Integers, scores: Floats, weights: Floats, group: Integers
 ) -> tuple[Floats, Floats]:
     """For groups numbered from 0: the weight of rightly ordered pairs, and that of all pairs."""
     level = _ranks(scores)
@@ -146,7 +151,7 @@ def _ordered_pairs(
         keys, tie = np.arange(levels), level
     tie_group = keys // levels
     positives = _sums(tie, weights * positive)
-    negatives = _sums(tie, weights * ~positive)
+    negatives = _sums(tie, weights * (1 - positive))
     group_negatives = _sums(tie_group, negatives)
     earlier_groups = np.cumsum(group_negatives) - group_negatives
     beaten = np.cumsum(negatives) - negatives / 2 - earlier_groups[tie_group]

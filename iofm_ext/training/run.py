@@ -42,6 +42,7 @@ class Run:
         self._model, self._validation, self._settings = model, validation, settings
         self._device = next(model.parameters()).device
         self._epoch_steps = feed.steps_per_epoch
+        self._last_step = max(round(settings.epochs * self._epoch_steps), 1)
         self._batch_weight = feed.rows_per_step * mean_weight
         self._check_steps = self._plan_checks(feed, sweep_steps)
 
@@ -67,6 +68,7 @@ class Run:
         """Take some steps, and return the check that follows them if one is due."""
         done = self.step % self._epoch_steps
         to_check = self._check_steps[bisect.bisect_right(self._check_steps, done)] - done
+        to_check = min(to_check, self._last_step - self.step)
         steps = min(LEG_STEPS, to_check)
         self._seed_dropout()
         for batch in itertools.islice(batches, steps):
@@ -175,7 +177,7 @@ class Run:
         settings, best = self._settings, self.history.best.step
         stale = (self.step - best) / self._epoch_steps
         stale_at_this_rate = (self.step - max(best, self._cut_at)) / self._epoch_steps
-        if self.step == settings.epochs * self._epoch_steps:
+        if self.step == self._last_step:
             self.history.stopped = "epochs"
         elif 0 < settings.patience <= stale:
             self.history.stopped = "patience"

@@ -63,7 +63,7 @@ def survey(source: Source, task: str, role: str) -> Survey:
         weights = labels.new_ones(len(rows)) if rows.weights is None else rows.weights.double()
         faults = {
             "a label that is not finite": ~labels.isfinite(),
-            "a label other than 0 and 1": (labels != 0) & (labels != 1) & (task == "binary"),
+            "a label outside 0 to 1": ((labels < 0) | (labels > 1)) & (task == "binary"),
             "a weight that is negative or not finite": ~weights.isfinite() | (weights < 0),
         }
         for fault, found in faults.items():

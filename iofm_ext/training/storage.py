@@ -10,13 +10,17 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import safetensors
 import safetensors.torch
 import torch
 
+from iofm_ext.training.access import Readers
+
 PathLike = str | os.PathLike[str]
+
+FORMAT = 2  # of model files and checkpoints alike
 
 # The stamp is the only safetensors metadata, so it comes first in the file. Its digest covers
 # every other byte. The JSON document is a byte tensor, because the header's size is limited.
@@ -24,13 +28,37 @@ _STAMP = re.compile(rb'"iofm_ext":"([a-z]+) (\d+) sha256=([0-9a-f]{64})"')
 _STAMP_WITHIN = 256
 _DOCUMENT = "__json__"
 _PARTIAL = ".partial"
+_EVERYONE = Readers()
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether it is a pipe, a device or an open descriptor, which must not be replaced."""
+    return _descriptor(path) is not None or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def open_stream(path: PathLike, mode: str, **text: Any) -> IO[Any]:
+    """Opening /dev/stdout by name would start a redirected file afresh."""
+    descriptor = _descriptor(path)
+    return open(path if descriptor is None else os.dup(descriptor), mode, **text)
+
+
+def _descriptor(path: PathLike) -> int | None:
+    name = os.path.abspath(path)
+    found = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", name)
+    return int(found[1]) if found else {"/dev/stdout": 1, "/dev/stderr": 2}.get(name)
 
 
 @contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path to write, which replaces `path` only if the block ends normally."""
-    if Path(path).exists() and not Path(path).is_file():
-        yield Path(path)  # A pipe or a device such as /dev/stdout must not be replaced.
+def atomic_path(path: PathLike, readers: Readers = _EVERYONE) -> Iterator[Path]:
+    """Yield a scratch path to write, which replaces `path` only if the block ends normally.
+
+    A stream is sent its contents instead.
+    """
+    if is_stream(path):
+        with open_stream(path, "wb") as stream, tempfile.TemporaryDirectory() as folder:
+            yield (scratch := Path(folder, Path(path).name))
+            with open(scratch, "rb") as written:
+                shutil.copyfileobj(written, stream)
         return
     target = Path(path).resolve()
     try:
@@ -43,7 +71,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
         _flush(scratch, os.O_RDWR)
-        scratch.chmod(mode)
+        scratch.chmod(readers.narrowed(mode, scratch.stat().st_gid))
         os.replace(scratch, target)
         if os.name == "posix":
             _flush(target.parent, os.O_RDONLY)
@@ -59,16 +87,19 @@ def remove_partial_writes(path: PathLike) -> None:
 
 
 def save(
-    path: PathLike, kind: str, version: int, tensors: Mapping[str, torch.Tensor], document: Any
+    path: PathLike,
+    kind: str,
+    version: int,
+    tensors: Mapping[str, torch.Tensor],
+    document: Any,
+    readers: Readers = _EVERYONE,
 ) -> None:
     """Write tensors and a JSON document atomically. `kind` is one lower-case word."""
     contents = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = bytearray(json.dumps(document).encode())
     contents[_DOCUMENT] = torch.frombuffer(text, dtype=torch.uint8)
     metadata = {"iofm_ext": f"{kind} {version} sha256={'0' * 64}"}
-    with atomic_path(path) as scratch:
-        if not scratch.is_file():
-            raise OSError(f"cannot write {path}: it is not a regular file")
+    with atomic_path(path, readers) as scratch:
         try:
             safetensors.torch.save_file(contents, scratch, metadata)
         except safetensors.SafetensorError as error:
@@ -96,6 +127,11 @@ def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, torch.Tenso
     # Copies, because safetensors maps the file, which someone may later overwrite in place.
     tensors = {name: mapped.clone() for name, mapped in safetensors.torch.load_file(path).items()}
     return tensors, json.loads(tensors.pop(_DOCUMENT).numpy().tobytes())
+
+
+def version_of(path: PathLike, kind: str) -> int:
+    with open(path, "rb") as file:
+        return int(_find_stamp(file, path, kind)[2])
 
 
 def _find_stamp(file: BinaryIO, path: PathLike, kind: str) -> re.Match[bytes]:

@@ -13,9 +13,10 @@ from app_support import QUICK_FLAGS, attempt, iofm, log, predict, refusal, train
 from sklearn.metrics import log_loss, roc_auc_score
 
 import iofm_ext
-from iofm_ext import model_file, models, pipeline, presets, stages
+from iofm_ext import job, models, presets
 from iofm_ext.data import EncodeSettings, Reading
-from iofm_ext.options import JOB_OPTIONS, SECTIONS, Options
+from iofm_ext.options import OPTIONS
+from iofm_ext.trained import Predictor, model_file
 from iofm_ext.training import TrainSettings
 from iofm_ext.training.checkpoint import Checkpoint
 
@@ -42,7 +43,7 @@ def test_the_command_line_and_the_estimator_train_the_same_model(saved, clicks, 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_every_model_trains_and_is_saved_with_its_scores(name, clicks, tmp_path):
     options = {"model": name, "label": "click", "epochs": 1, "batch_size": 128}
-    trained = pipeline.train(clicks, options)
+    trained = Predictor.of(job.run(job.decide(clicks, options)))
     iofm(
         "train",
         clicks,
@@ -56,7 +57,7 @@ def test_every_model_trains_and_is_saved_with_its_scores(name, clicks, tmp_path)
         tmp_path / "m",
     )
     assert np.array_equal(model_file.load(tmp_path / "m").decide(clicks), trained.decide(clicks))
-    assert name in fields(Options)[0].metadata["help"]
+    assert name in OPTIONS["model"].help
 
 
 def libfm(path, negative):
@@ -141,14 +142,14 @@ def test_no_command_overwrites_an_input(saved, tmp_path):
 
 
 def test_the_disk_cache_is_the_default_for_big_logs_and_is_removed(clicks, tmp_path, monkeypatch):
-    seen, fit = [], stages.fit
+    seen, fit = [], job.stages.Fitting
 
     def spy(model, rows, *others, **named):
         seen.append(type(rows).__name__)
         return fit(model, rows, *others, **named)
 
-    monkeypatch.setattr(stages, "fit", spy)
-    monkeypatch.setattr(pipeline.defaults, "CACHE_ABOVE_ROWS", 100)
+    monkeypatch.setattr(job.stages, "Fitting", spy)
+    monkeypatch.setattr(job.defaults, "CACHE_ABOVE_ROWS", 100)
     train(clicks, tmp_path / "disk")
     train(clicks, tmp_path / "memory", "--no-cache")
     assert seen == ["RowCache", "RowCache", "Rows", "Rows"]  # each is refitted
@@ -211,7 +212,7 @@ def test_a_preset_runs_and_flags_override_it(name, clicks, tmp_path):
     preset = presets.load(name)
     flags = ["--pretrain-set", "epochs=1"] if preset.get("pretrain") else []
     trained = model_file.load(train(clicks, tmp_path / "m", "--preset", name, *flags))
-    assert trained.name == preset["model"]
+    assert trained.plan.model == preset["model"]
     assert trained.model.config()["embed_dim"] == 4
     assert trained.model.config()["dropout"] == preset["dropout"]
 
@@ -227,12 +228,12 @@ def test_a_preset_of_ones_own_serves_another_model_too(clicks, tmp_path):
     flags = ["--preset", tmp_path / "mine.json"]
     assert model_file.load(train(clicks, tmp_path / "m", *flags)).model.config()["rank"] == 3
     fm = model_file.load(train(clicks, tmp_path / "m", *flags, "--model", "fm"))
-    assert (fm.name, fm.model.config()["dropout"]) == ("fm", 0.25)
+    assert (fm.plan.model, fm.model.config()["dropout"]) == ("fm", 0.25)
 
 
 def test_every_setting_of_the_layers_below_is_an_option():
     layers = (TrainSettings, EncodeSettings, Reading)
-    assert {field.name for layer in layers for field in fields(layer)} <= {*SECTIONS, *JOB_OPTIONS}
+    assert {field.name for layer in layers for field in fields(layer)} <= OPTIONS.keys()
 
 
 def test_explain_lists_terms_that_add_up_to_each_score(saved, tmp_path):

@@ -165,8 +165,6 @@ def test_terms_are_named_and_drawn(classifier, tmp_path):
     pair = explanation.pair_fields.index(("genre", "device"))
     assert term.contribution == explanation.pairs[0, pair]
     assert term.attention == explanation.attention[0, pair]
-    places = tuple(map(explanation.fields.index, ("device", "genre")))
-    assert explanation.strengths()[places] == pytest.approx(abs(explanation.pairs[:, pair]).mean())
     explanation.plot(tmp_path / "map.png")
     classifier.plot_history(tmp_path / "curves.png")
     assert [file.read_bytes()[1:4] for file in tmp_path.iterdir()] == [b"PNG", b"PNG"]

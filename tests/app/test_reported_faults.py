@@ -17,8 +17,8 @@ import safetensors.torch
 from app_support import QUICK, QUICK_FLAGS, attempt, iofm, log, predict, refusal, train, written
 
 import iofm_ext
-from iofm_ext import Classifier, model_file
-from iofm_ext.predictor import Predictor
+from iofm_ext import Classifier
+from iofm_ext.trained import Predictor, model_file
 from iofm_ext.training import storage
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -148,11 +148,11 @@ def test_a_damaged_model_file_is_refused(damage, saved, clicks, tmp_path):
 
 
 def test_a_model_file_from_a_newer_release_is_refused(saved, clicks, tmp_path):
-    tensors, document = storage.load(saved, model_file.KIND, model_file.VERSION)
-    storage.save(tmp_path / "m", model_file.KIND, model_file.VERSION + 1, tensors, document)
+    tensors, document = storage.load(saved, model_file.KIND, storage.FORMAT)
+    storage.save(tmp_path / "m", model_file.KIND, storage.FORMAT + 1, tensors, document)
     assert "newer format" in refusal("predict", tmp_path / "m", clicks)
-    document["model"] = "future"
-    storage.save(tmp_path / "m", model_file.KIND, model_file.VERSION, tensors, document)
+    document["plan"]["options"]["model"] = "future"
+    storage.save(tmp_path / "m", model_file.KIND, storage.FORMAT, tensors, document)
     assert "future" in refusal("predict", tmp_path / "m", clicks)
 
 

@@ -7,8 +7,9 @@ import accuracy_tables
 import pytest
 from accuracy_tables import Row, Table, grid
 
-from iofm_ext import models, pipeline, presets
+from iofm_ext import job, models, presets
 from iofm_ext.options import layered, stated
+from iofm_ext.trained import Predictor
 
 TOY = {"embed_dim": 4, "attention_dim": 4, "epochs": 2, "pretrain": {"epochs": 1}}
 
@@ -36,7 +37,8 @@ def test_a_run_on_a_shared_fm_equals_the_preset_in_one_call(folder, monkeypatch)
     results = build(folder, monkeypatch, [Row("IOFM", TOY, published=(0.3,))])
     (row,) = results["tables"]["toy"]["rows"]
     data = accuracy.find_data(folder / "frappe", folder)
-    whole = pipeline.train(data.train, {"preset": "paper-frappe", **TOY}, valid=data.validation)
+    decided = job.decide(data.train, {"preset": "paper-frappe", **TOY}, valid=data.validation)
+    whole = Predictor.of(job.run(decided))
     recorded = results["runs"][row["runs"][0]]["test"]["rmse"]
     assert recorded == pytest.approx(whole.evaluate(data.test)["rmse"], abs=1e-6)
     assert row["published"] is None  # these are not the published rows
@@ -50,7 +52,7 @@ def test_validation_picks_the_candidate_and_a_second_call_trains_nothing(folder,
         (0.1, 0),
         (0.1, 1),
     ]
-    monkeypatch.delattr(pipeline, "train")
+    monkeypatch.delattr(job, "run")
     assert build(folder, monkeypatch, rows) == results
 
     page = folder / "page.md"

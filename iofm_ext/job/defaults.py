@@ -1,6 +1,6 @@
-"""What a run uses for the options that neither the user nor a preset has set.
+"""The defaults that follow the data: those of the options that are declared `by_data`.
 
-bench/tables.py measures the outcome; docs/api.md lists the rules.
+bench/tables.py and bench/sweep.py measure the outcome; docs/api.md lists the rules.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import Any
 from iofm_ext import models
 
 CACHE_ABOVE_ROWS = 1_500_000
-REFIT_UP_TO_ROWS = 100_000  # beyond, a tenth more rows adds too little for twice the time
+_REFIT_UP_TO_ROWS = 100_000  # beyond, a tenth more rows adds too little for twice the time
 _MOST_HELD_OUT_ROWS = 200_000
 _MOST_ATTENDED_FIELDS = 256
 _BIG_LOG_ROWS = 2_000_000
@@ -22,45 +22,50 @@ class Size:
     """What the defaults depend on."""
 
     task: str
-    rows: int
+    rows: int  # sets the work: batches, epochs and patience
+    observations: float  # what the rows are worth, given their weights; sets sizes and penalties
     fields: int  # 1 in rows without fields
     features: int
     fieldless: bool
     validated: bool
 
 
-def hold_out(rows: int) -> float:
-    return 0.2 if rows < 5_000 else min(0.1, _MOST_HELD_OUT_ROWS / rows)
+def for_reading(rows: int, observations: float) -> dict[str, Any]:
+    """Those that are needed to encode the rows, from an estimate of their number."""
+    hold_out = 0.2 if observations < 5_000 else min(0.1, _MOST_HELD_OUT_ROWS / observations)
+    return {"hold_out": hold_out, "cache": rows > CACHE_ABOVE_ROWS}
 
 
 def model_name(size: Size) -> str:
     return "fm" if size.fieldless or size.fields > _MOST_ATTENDED_FIELDS else "iofm"
 
 
-def options(model: str, size: Size) -> dict[str, Any]:
+def for_training(model: Any, size: Size) -> dict[str, Any]:
     """A model passes over those of the model options that it does not take."""
-    rows, deep = size.rows, "hidden" in models.option_names(model)
+    rows, seen, deep = size.rows, size.observations, "hidden" in models.option_names(model)
     batch_size = min(max(2 ** round(math.log2(2 * math.sqrt(rows))), 32), 4096)
     steps = math.ceil(rows / batch_size)  # in an epoch
-    roomy = rows >= 20_000 and size.fields <= 16 and size.features <= 1_000_000
+    roomy = seen >= 20_000 and size.fields <= 16 and size.features <= 1_000_000
     width = 32 if roomy else 16
     # Many fields on few rows overfit most, and there some fields can stand in for others.
-    crowded = size.fields >= 30 and rows <= 100_000 and size.task == "binary"
-    decay = (0.3 if crowded else 0.13) / math.sqrt(rows)
-    tiny = rows < 1_000
+    crowded = size.fields >= 30 and seen <= 100_000 and size.task == "binary"
+    decay = (0.3 if crowded else 0.13) / math.sqrt(seen)
+    tiny = seen < 1_000
     if tiny:
         decay = 0.01
     # Where the classes separate, the loss falls for ever, and early stopping never comes.
     pairs_an_epoch = rows * size.fields**2 / 2
     most_epochs = int(min(max(_PAIRS_IN_A_RUN / pairs_an_epoch, 12), max(100, 1000 / steps)))
     return {
+        "model": model,
+        "refit": rows <= _REFIT_UP_TO_ROWS,
         "pretrain": model == "fnn",
         "embed_dim": 8 if model == "ffm" else width,
         "attention_dim": width,
         "field_dropout": 0.1 if crowded else 0.0,
         "batch_size": batch_size,
         "learning_rate": 0.003 if deep or rows > _BIG_LOG_ROWS else 0.01,
-        "table_decay": 30 / max(rows, 300) if size.task == "regression" else decay,
+        "table_decay": 30 / max(seen, 300) if size.task == "regression" else decay,
         # On so few rows, I and O would otherwise grow to undo the tables' decay.
         "weight_decay": 0.01 if tiny else 0.0,
         "average_epochs": min(1.0, 500 / steps),
@@ -69,9 +74,9 @@ def options(model: str, size: Size) -> dict[str, Any]:
     }
 
 
-def further_options(model: str, size: Size) -> dict[str, Any]:
-    """For a trained model. Decay would wipe out what it knows of ids that a newer log lacks."""
-    fresh = options(model, size)
+def for_training_further(model: Any, size: Size) -> dict[str, Any]:
+    """Decay would wipe out what the model knows of ids that a newer log lacks."""
+    fresh = for_training(model, size)
     return fresh | {
         "table_decay": 0.0,
         "weight_decay": 0.0,

@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from iofm_ext.data import Encoder, Rows, UnknownTally
-from iofm_ext.models import Model
-from iofm_ext.training import History, choose_device, metrics, predict_scores
+from iofm_ext.data import Rows, UnknownTally
+from iofm_ext.job import TrainedModel
+from iofm_ext.training import choose_device, metrics, predict_scores
 from iofm_ext.training.metrics import Floats, Integers
 
 _FEW_ROWS, _FEW_SLOTS = 1024, 2**16
 
-
-@dataclass(frozen=True)
-class Output:
-    """raw score = scale * the network's score + shift.
-
-    That undoes the standardising of labels, or calibrates and corrects for down-sampling.
-    """
-
-    scale: float = 1.0
-    shift: float = 0.0
-    bounds: tuple[float, float] | None = None  # a regression's predictions stay within these
+if hasattr(os, "register_at_fork"):
+    # OpenMP's threads do not survive a fork, and the child would wait for them for ever.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Ranking(NamedTuple):
@@ -47,20 +40,21 @@ def _best_first(scores: Floats, top: int | None) -> Integers:
     return contenders[np.argsort(-scores[contenders], kind="stable")[:top]]
 
 
-@dataclass
-class Predictor:
+class Predictor(TrainedModel):
     """`data` is anything that `iofm_ext.data.open_source` takes."""
 
-    name: str  # the model's, as in `models.MODELS`
-    model: Model
-    encoder: Encoder
-    output: Output
-    history: History
-    options: dict[str, Any] = field(default_factory=dict)  # those that the user gave
+    @classmethod
+    def of(cls, trained: TrainedModel) -> Predictor:
+        return cls(**vars(trained))
 
     @property
     def task(self) -> str:
-        return self.encoder.settings.task
+        return self.plan.task
+
+    @property
+    def positive(self) -> Any:
+        """The class that scores are for; None unless the task is binary."""
+        return self.encoder.classes[1] if self.encoder.classes else None
 
     def to(self, device: str = "auto", backend: str = "auto") -> Predictor:
         self.model.to(choose_device(device)).use_backend(backend)
@@ -73,8 +67,10 @@ class Predictor:
         if few and model.bias.is_cpu and not model.training:
             with torch.inference_mode():  # batching would cost as much as one row's score
                 found = model(*rows.inputs())
-        else:
+        elif shared_fields and model.bias.is_cuda:  # the CPU's kernel finds them by itself
             found = predict_scores(model, rows, shared_fields=shared_fields)
+        else:
+            found = predict_scores(model, rows)
         scores = found.numpy().astype(np.float64)
         if not np.isfinite(scores).all():
             raise ValueError("a score is not finite: a row holds a value far too large to score")

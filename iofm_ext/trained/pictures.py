@@ -16,17 +16,28 @@ _LONGEST_NAME = 32
 _MOST_FIELDS = 60
 
 
+def check_format(path: PathLike) -> None:
+    """Refuse, before any work, a picture that could not be drawn."""
+    known = require("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
+    if _format(path) not in known:
+        raise ValueError(f"cannot draw {path}: its suffix must be one of {', '.join(known)}")
+
+
+def _format(path: PathLike) -> str:
+    return Path(path).suffix[1:].lower() or "png"
+
+
 @contextmanager
 def _figure(width: float, height: float, path: PathLike | None) -> Iterator[Any]:
     figure = require("matplotlib.figure", "plot").Figure((width, height), layout="constrained")
     yield figure
     if path is not None:
         with atomic_path(path) as scratch:
-            figure.savefig(scratch, format=Path(path).suffix[1:].lower() or "png", dpi=150)
+            figure.savefig(scratch, format=_format(path), dpi=150)
 
 
 def heat_map(fields: Sequence[str], strengths: Floats, path: PathLike | None = None) -> Any:
-    """Pairs below, linear terms in a strip above. Of very many fields, the strongest are drawn."""
+    """Pairs below, fields alone in a strip above. Of very many fields, the strongest are drawn."""
     shown = np.sort(np.argsort(-strengths.sum(1), kind="stable")[:_MOST_FIELDS])
     names = [_shortened(fields[place]) for place in shown]
     table = strengths[np.ix_(shown, shown)]
@@ -34,9 +45,9 @@ def heat_map(fields: Sequence[str], strengths: Floats, path: PathLike | None = N
     with _figure(side + 1.2, side + 0.5, path) as figure:
         strip, grid = figure.subplots(2, sharex=True, height_ratios=[1, len(names)])
         pairs = np.ma.masked_array(table, np.eye(len(names), dtype=bool))
-        # Each has its own colours: a linear term often outweighs every single pair.
+        # Each has its own colours: a field alone often outweighs every single pair.
         for axes, cells, rows, colours in (
-            (strip, table.diagonal()[None], ["linear"], "Oranges"),
+            (strip, table.diagonal()[None], ["alone"], "Oranges"),
             (grid, pairs, names, "Blues"),
         ):
             image = axes.imshow(cells, cmap=colours, vmin=0, aspect="auto")
@@ -45,7 +56,7 @@ def heat_map(fields: Sequence[str], strengths: Floats, path: PathLike | None = N
             axes.set_yticks(range(len(rows)), rows, parse_math=False, usetex=False)
         grid.set_xticks(range(len(names)), names, rotation=90, parse_math=False, usetex=False)
         subset = f" ({len(names)} of {len(fields)} fields)" if len(names) < len(fields) else ""
-        strip.set_title(f"Mean absolute contribution to the raw score{subset}", fontsize="medium")
+        strip.set_title(f"Standard deviation in the raw score{subset}", fontsize="medium")
     return figure
 
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from iofm_ext import pictures
-from iofm_ext.data import Encoder, Rows
-from iofm_ext.predictor import Predictor
+from iofm_ext.data import Rows
+from iofm_ext.trained import pictures
+from iofm_ext.trained.predictor import Predictor
+from iofm_ext.trained.strengths import block_rows, strengths
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.storage import PathLike
-
-_TERMS_PER_BLOCK = 1 << 20
 
 
 class Term(NamedTuple):
@@ -42,14 +41,14 @@ class Explanation:
     """
 
     fields: list[str]
-    score: Floats  # [n]: log-odds, or the prediction before it is clipped
+    score: Floats  # [n]: log-odds of the positive class, or the prediction before it is clipped
     bias: float
     linear: Floats  # [n, m]
     pairs: Floats | None  # [n, l], in the order of `pair_fields`
     attention: Floats | None  # [n, l]; already a factor of `pairs`
     deep: Floats | None  # [n]
     rows: Rows = field(repr=False)
-    encoder: Encoder = field(repr=False)
+    predictor: Predictor = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.score)
@@ -93,15 +92,8 @@ class Explanation:
         return terms
 
     def strengths(self) -> Floats:
-        """[m, m]: the mean absolute contribution of each pair, and of each field alone."""
-        if self.encoder.fieldless:
-            raise ValueError("a field-by-field table needs rows with fields")
-        count = max(len(self), 1)
-        table = np.diag(np.abs(self.linear).sum(0) / count)
-        if self.pairs is not None:
-            first, second = np.triu_indices(len(self.fields), 1)
-            table[first, second] = table[second, first] = np.abs(self.pairs).sum(0) / count
-        return table
+        """[m, m]: how far each interaction, and each field alone, moves these rows' scores."""
+        return strengths(self.predictor, self.rows)
 
     def plot(self, path: PathLike | None = None) -> Any:
         """The heat map of `strengths` as a matplotlib figure, also saved if a path is given."""
@@ -112,18 +104,19 @@ class Explanation:
         ids = self.rows.ids[row]
         if self.rows.values is not None:
             ids = ids.masked_fill(self.rows.values[row] == 0, -1)
-        fieldless, slots = self.encoder.fieldless, iter(ids.tolist())
+        encoder = self.predictor.encoder
+        fieldless, slots = encoder.fieldless, iter(ids.tolist())
         names = []
         for number, width in enumerate([1] * len(ids) if fieldless else self.rows.widths):
             held = [id_ for id_ in itertools.islice(slots, width) if id_ >= 0]
             owner = 0 if fieldless else number
-            names.append([self.encoder.feature_name(owner, id_) for id_ in held])
+            names.append([encoder.feature_name(owner, id_) for id_ in held])
         return ["|".join(held) if held else None for held in names]
 
 
 def explain(predictor: Predictor, rows: Rows) -> Explanation:
     encoder, model, output = predictor.encoder, predictor.model, predictor.output
-    size = _block_rows(rows)
+    size = block_rows(rows)
     blocks = [
         model.terms(*rows.take(slice(start, start + size)).to(model.bias.device).inputs())
         for start in range(0, max(len(rows), 1), size)
@@ -136,6 +129,8 @@ def explain(predictor: Predictor, rows: Rows) -> Explanation:
     bias = float(blocks[0].bias) * output.scale + output.shift
     linear, pairs, deep = (joined(name, output.scale) for name in ("linear", "pairs", "deep"))
     score = bias + linear.sum(1) + (0 if pairs is None else pairs.sum(1))
+    if not isinstance(predictor.plan.model, str):  # a user's model need not account for it all
+        deep = predictor.raw_scores(rows) - score
     slots = [f"slot {slot + 1}" for slot in range(linear.shape[1])]
     return Explanation(
         fields=slots if encoder.fieldless else list(encoder.field_names),
@@ -146,18 +141,13 @@ def explain(predictor: Predictor, rows: Rows) -> Explanation:
         attention=joined("attention", 1.0),
         deep=deep,
         rows=rows,
-        encoder=encoder,
+        predictor=predictor,
     )
 
 
 def explain_stream(predictor: Predictor, blocks: Iterable[Rows]) -> Iterator[Explanation]:
     """Explanations of a bounded number of rows at a time."""
     for rows in blocks:
-        size = _block_rows(rows)
+        size = block_rows(rows)
         for start in range(0, len(rows), size):
             yield explain(predictor, rows.take(slice(start, start + size)))
-
-
-def _block_rows(rows: Rows) -> int:
-    fields = rows.ids.shape[1] if rows.fieldless else len(rows.widths)
-    return min(max(_TERMS_PER_BLOCK // max(fields * max(fields, *rows.widths), 1), 1), 4096)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from iofm_ext.extras import require
-from iofm_ext.predictor import Predictor
+from iofm_ext.trained.predictor import Predictor
 from iofm_ext.training.storage import PathLike, atomic_path
 
 _OPSET = 18
@@ -76,7 +76,10 @@ def export_onnx(predictor: Predictor, path: PathLike) -> float:
         "inputs": {given.name: given.shape for given in session.get_inputs()},
         **predictor.encoder.describe(),
     }
-    with atomic_path(path) as graph_file, atomic_path(encoding_path(path)) as encoding_file:
+    with (
+        atomic_path(path, predictor.readers) as graph_file,
+        atomic_path(encoding_path(path), predictor.readers) as encoding_file,
+    ):
         graph_file.write_bytes(graph)
         encoding_file.write_text(json.dumps(description), encoding="utf-8")
     return error

@@ -1,0 +1,53 @@
+"""A run's raw data, and its encoding into training and validation rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from iofm_ext.data import Encoder, RowCache, Rows, prepare
+from iofm_ext.job.plan import Plan
+from iofm_ext.job.weights import thinned
+from iofm_ext.training.sources import Source
+from iofm_ext.training.storage import PathLike
+
+
+class Split(NamedTuple):
+    encoder: Encoder
+    rows: Source
+    valid: Rows | None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Any
+    valid: Any
+    earlier: Encoder | None  # to grow
+    folder: PathLike  # for the cache
+
+    def split(self, plan: Plan) -> Split:
+        """With the validation rows that were given, or else those that the plan holds out."""
+        if plan.hold_out and (unit := plan.count_unit):
+            return self._thinned(plan, unit)
+        return self._encoded(plan, plan.hold_out)
+
+    def whole(self, plan: Plan) -> Split:
+        return self._encoded(plan, 0.0)
+
+    def _encoded(self, plan: Plan, hold_out: float) -> Split:
+        settings, cache = plan.encode_settings, self.folder if plan.cache else None
+        return Split(
+            *prepare(self.source, settings, self.valid, hold_out, plan.seed, cache, self.earlier)
+        )
+
+    def _thinned(self, plan: Plan, unit: float) -> Split:
+        """Holding out a whole row of counts would leave the clicks of its cell without misses."""
+        encoder, rows, _ = self.whole(plan)
+        train: Any = [] if isinstance(rows, Rows) else RowCache(self.folder)
+        valid = []
+        for kept, held in thinned(rows, unit, plan.hold_out, plan.task == "binary", plan.seed):
+            train.append(kept)
+            valid.append(held)
+        held = encoder.joined(valid, labelled=True)
+        train = Rows.concat(train) if isinstance(rows, Rows) else train
+        return Split(encoder, train, held if len(held) else None)

@@ -1,0 +1,185 @@
+"""The one place where a run is decided. It reads the data, and writes nothing."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from iofm_ext import models, presets
+from iofm_ext.data import open_source
+from iofm_ext.job import defaults
+from iofm_ext.job.dataset import Dataset, Split
+from iofm_ext.job.plan import KEYWORDS, Plan
+from iofm_ext.job.result import TrainedModel
+from iofm_ext.job.weights import weigh
+from iofm_ext.ops.backends import resolve
+from iofm_ext.options import (
+    ANEW,
+    FIXED,
+    OPTIONS,
+    ModelOptions,
+    RoleOptions,
+    TrainSettings,
+    declared_in,
+    layered,
+    stated,
+    within,
+)
+from iofm_ext.training import choose_device, distributed
+from iofm_ext.training.access import Readers
+from iofm_ext.training.sources import read
+from iofm_ext.training.storage import PathLike
+
+
+@dataclass(frozen=True)
+class Job:
+    """A plan, and what it is to be run on."""
+
+    plan: Plan
+    dataset: Dataset
+    split: Split
+    from_fm: TrainedModel | None
+    continue_from: TrainedModel | None
+    readers: Readers
+
+
+def decide(
+    data: Any,
+    options: Mapping[str, Any] | None = None,
+    *,
+    valid: Any = None,
+    from_fm: TrainedModel | None = None,
+    continue_from: TrainedModel | None = None,
+    cache_folder: PathLike | None = None,
+    readers: Readers = Readers(),  # noqa: B008
+) -> Job:
+    """Merge `options`, their preset, an earlier model and the defaults for `data` into a plan.
+
+    `from_fm` is a trained FM to start from, and `continue_from` a model to train further; neither
+    is changed. `readers` are those of any files that `data` no longer names, as an open source.
+    """
+    given, earlier = stated(options or {}), continue_from or from_fm
+    chosen = _chosen(given, from_fm, continue_from)
+    draft = _checked(Plan(**chosen, stated=given))  # before a big file is read
+    readers &= Readers.of(data, valid) & (earlier.readers if earlier else Readers())
+    dataset = Dataset(
+        open_source(data, reading=draft.reading),
+        None if valid is None else open_source(valid, reading=draft.reading),
+        earlier.encoder if earlier else None,
+        cache_folder or tempfile.gettempdir(),
+    )
+    draft, split, size = _encoded(draft, chosen, dataset)
+
+    suggest = defaults.for_training_further if continue_from else defaults.for_training
+    suggested = suggest(chosen.get("model") or defaults.model_name(size), size)
+    plan = replace(draft, **{k: v for k, v in suggested.items() if k not in chosen})
+    if plan.calibrate and not size.validated:
+        raise ValueError("calibrate needs validation rows, and there are none")
+    plan = replace(
+        plan,
+        monitor=plan.monitored,
+        # A calibration belongs to the weights that it was measured on.
+        refit=plan.refit and plan.hold_out > 0 and not plan.calibrate,
+        pretrain=False if earlier else plan.pretrain,
+    )
+    if plan.pretrain is not False:
+        plan = replace(plan, fm=_fm_plan(plan, chosen, size))
+    _warn_of_unused(plan)
+    return Job(plan, dataset, split, from_fm, continue_from, readers)
+
+
+def _chosen(
+    given: dict[str, Any], from_fm: TrainedModel | None, continue_from: TrainedModel | None
+) -> dict[str, Any]:
+    """All that is not left to the defaults."""
+    if from_fm and continue_from:
+        raise ValueError("a run either starts from an FM or continues a model, not both")
+    if from_fm and from_fm.plan.model != "fm":
+        raise ValueError(f"the model to start from is {from_fm.plan.model_name}, not fm")
+    kept: dict[str, Any] = {}
+    fixed: dict[str, Any] = {}
+    if earlier := continue_from or from_fm:
+        for name, option in OPTIONS.items():
+            value = getattr(earlier.plan, name)
+            unused = name in KEYWORDS and value is None
+            own = from_fm and name in declared_in(ModelOptions) and name != "embed_dim"
+            if not (option.further is ANEW or unused or own):
+                (fixed if option.further is FIXED else kept)[name] = value
+    for name, value in fixed.items():
+        if given.get(name, value) != value and (given[name] or value):
+            raise ValueError(f"{name} is {given[name]!r}, but the earlier model's is {value!r}")
+    task = (given | fixed).get("task")
+    preset = presets.load(given["preset"], task) if "preset" in given else {}
+    return layered(kept, preset, given) | fixed
+
+
+def _checked(draft: Plan) -> Plan:
+    """What the options' own ranges cannot tell."""
+    models.option_names(draft.model)
+    device = choose_device(draft.device)
+    if draft.backend != "auto":
+        resolve(draft.backend, device, torch.float32)
+    if isinstance(draft.pretrain, dict):
+        replace(draft, **draft.pretrain)
+    return draft
+
+
+def _encoded(
+    draft: Plan, chosen: dict[str, Any], dataset: Dataset
+) -> tuple[Plan, Split, defaults.Size]:
+    """Settle how the rows are stored and held out, encode them so, and measure them."""
+    estimate = dataset.source.estimate_rows()
+
+    def settled(observations: float, **more: Any) -> Plan:
+        options = layered(defaults.for_reading(estimate, observations), chosen, more)
+        return replace(draft, **options | ({} if dataset.valid is None else {"hold_out": 0}))
+
+    plan = settled(estimate)
+    split = dataset.split(plan)
+    if not len(split.rows):
+        raise ValueError("there are no training rows")
+    for role, name in within(plan.stated, RoleOptions).items():
+        if getattr(read(split.rows, 0, 1), f"{role}s") is None:
+            raise ValueError(f"the training data has no column {name!r} for the {role}")
+
+    held = [split.valid] if plan.hold_out and split.valid is not None else []
+    weighing = weigh(split.rows, *held)
+    observations = weighing.observations * len(split.rows) / sum(map(len, [split.rows, *held]))
+    if weighing.unit and plan.task != "ranking":  # only the encoded rows show that they are counts
+        plan = settled(weighing.observations, count_unit=weighing.unit)
+        split = dataset.split(plan) if plan.hold_out else split
+        observations = weighing.observations * (1 - plan.hold_out)
+
+    encoder, validated = split.encoder, split.valid is not None
+    roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
+    plan = replace(plan, **roles, hold_out=plan.hold_out if validated else 0)
+    dims = encoder.field_dims
+    size = defaults.Size(
+        plan.task, len(split.rows), observations, len(dims), sum(dims), encoder.fieldless, validated
+    )
+    return plan, split, size
+
+
+def _fm_plan(plan: Plan, chosen: dict[str, Any], size: defaults.Size) -> Plan:
+    """The FM trains as the model will, but for what `pretrain` itself sets."""
+    own = plan.pretrain if isinstance(plan.pretrain, dict) else {}
+    options = layered(
+        defaults.for_training("fm", size),
+        within(chosen, TrainSettings),
+        within(own, ModelOptions, TrainSettings),
+        {"model": "fm", "task": plan.task, "embed_dim": plan.embed_dim, "refit": plan.refit},
+    )
+    return Plan(**options)
+
+
+def _warn_of_unused(plan: Plan) -> None:
+    """Not an error, so that one word switches the model, on a command line or in a grid search."""
+    takes = models.option_names(plan.model)
+    unused = [name for name in plan.stated if name in KEYWORDS and KEYWORDS[name] not in takes]
+    if unused and distributed.is_writer():
+        warnings.warn(f"{plan.model_name} has no use for {', '.join(unused)}", stacklevel=3)

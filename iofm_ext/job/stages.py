@@ -1,0 +1,124 @@
+"""Running a plan: the FM if it has one, the model, and both again for the refit."""
+
+from __future__ import annotations
+
+import math
+import sys
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from iofm_ext.job.dataset import Split
+from iofm_ext.job.decide import Job
+from iofm_ext.job.output import Standardized, calibrated, label_scale
+from iofm_ext.job.plan import Plan
+from iofm_ext.job.result import TrainedModel
+from iofm_ext.models import Model
+from iofm_ext.training import History, distributed
+from iofm_ext.training.loop import Fitting, OnCheck
+from iofm_ext.training.sources import Source
+from iofm_ext.training.storage import PathLike
+
+
+def run(
+    job: Job,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
+    progress: bool = False,
+    on_check: OnCheck | None = None,
+) -> TrainedModel:
+    """Train as the plan says. The checkpoints outlive the call: `checkpoint_files` names them.
+
+    `on_check` sees the checks of the history that is returned, so not those of the FM or the refit.
+    """
+    progress = progress and distributed.is_writer()
+    files = [None] * 4 if checkpoint is None else checkpoint_files(checkpoint)
+    first = _Pass(job, job.plan, job.split, resume, progress)  # the last that can refuse the run
+    if not resume and distributed.is_writer():  # a later --resume must not find another run's
+        for file in filter(None, files):
+            file.unlink(missing_ok=True)
+    first.say(job.split.encoder.schema())
+    history, fm_history = first.train(files[0], files[1], on_check)
+    plan, last = job.plan.describing(first.model), first
+    output = calibrated(first.model, first.output, job.split) if plan.calibrate else first.output
+
+    if plan.refit and history.stopped not in ("diverged", "callback"):
+        first.say("training again with the held-out rows, for as many epochs as were best")
+        fm = plan.fm and fm_history and replace(plan.fm, epochs=fm_history.best.epoch)
+        again = replace(plan, epochs=history.best.epoch, fm=fm)
+        last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
+        last.train(files[2], files[3])
+        output = last.output
+
+    # Keeping a share r of the negatives multiplies every row's odds by 1 / r.
+    output = replace(output, shift=output.shift + math.log(plan.negative_rate))
+    encoder = last.split.encoder
+    if encoder.classes:
+        first.say(f"scores are the probability of the class {encoder.classes[1]!r}")
+    return TrainedModel(plan, last.model, encoder, output, history, job.readers)
+
+
+def checkpoint_files(checkpoint: PathLike) -> list[Path]:
+    """Those of the model and of its FM, and the same two for the refit."""
+    return [Path(f"{checkpoint}{stage}") for stage in ("", "-fm", "-refit", "-refit-fm")]
+
+
+class _Pass:
+    """A plan's models on one split of the rows: built and checked at once, and trained later."""
+
+    def __init__(self, job: Job, plan: Plan, split: Split, resume: bool, progress: bool) -> None:
+        self.split, self._plan, self._resume, self._progress = split, plan, resume, progress
+        earlier, dims = job.continue_from or job.from_fm, split.encoder.field_dims
+        self.output = label_scale(plan, split, earlier.output if earlier else None)
+        self._start = _checksum(earlier.model) if earlier else None
+        with plan.seeded():
+            grown = earlier.model.grown(dims) if earlier else None
+        if grown is not None and job.continue_from:
+            self.model = grown
+            self.model.use_backend(plan.backend)
+        else:
+            self.model = plan.build(split.encoder)
+            if grown is not None:
+                self.model.start_from(grown)
+        self._main = self._fitting(plan, self.model)
+        self._fm = self._fitting(plan.fm, plan.fm.build(split.encoder)) if plan.fm else None
+
+    def train(
+        self, file: Path | None, fm_file: Path | None, on_check: OnCheck | None = None
+    ) -> tuple[History, History | None]:
+        fm_history = None
+        if self._fm is not None:
+            fm_history = self._run("fm", self._fm, fm_file, None)
+            self.model.start_from(self._fm.model)
+            self._start, self._fm = _checksum(self._fm.model), None
+        return self._run(self._plan.model_name, self._main, file, on_check), fm_history
+
+    def say(self, text: str) -> None:
+        if self._progress:
+            print(text, file=sys.stderr, flush=True)
+
+    def _fitting(self, plan: Plan, model: Model) -> Fitting:
+        rows = self.split.rows
+        valid: Source | None = self.split.valid
+        scale, shift = self.output.scale, self.output.shift - self.split.encoder.label_origin
+        if plan.task == "regression":
+            rows = Standardized(rows, shift, scale)
+            valid = None if valid is None else Standardized(valid, shift, scale)
+        return Fitting(model, rows, valid, plan, scale)
+
+    def _run(self, name: str, fitting: Fitting, file: Path | None, on_check: Any) -> History:
+        size = sum(parameter.numel() for parameter in fitting.model.parameters())
+        self.say(
+            f"training {name} ({size:,} parameters) on {len(self.split.rows):,} rows, "
+            f"with {len(self.split.valid or ()):,} for validation"
+        )
+        identity = {"the model to start from": self._start}
+        return fitting.run(file, self._resume, self._progress, identity, on_check)
+
+
+def _checksum(model: Model) -> str:
+    checksum = 0
+    for tensor in model.state_dict().values():
+        checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,105 @@
+"""What weights say about the amount of data: they count rows, or they only give some more say.
+
+A count of 1,000 is a thousand observations, but a class weight of 1,000 is still one. Taking the
+second for the first would leave a model without penalty and without honest validation rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from iofm_ext.data import Rows
+from iofm_ext.training.sources import Source, read, scan
+
+_SAMPLED_ROWS = 500_000
+_FEWEST_REPEATS = 5  # that chance must predict, before their absence means anything
+
+
+@dataclass(frozen=True)
+class Weighing:
+    observations: float  # how many unweighted rows would tell as much
+    unit: float | None = None  # the weight of one observation, if the weights are counts
+
+
+def weigh(*sources: Source) -> Weighing:
+    """Of the rows of all `sources` together."""
+    size = sum(map(len, sources))
+    if not size or read(sources[0], 0, 1).weights is None:
+        return Weighing(size)
+    total = squares = 0.0
+    smallest, divisor, whole = np.inf, 0, True
+    sample = []
+    for rows in (rows for source in sources for rows in scan(source)):
+        assert rows.weights is not None and rows.labels is not None
+        weights = rows.weights.double().numpy()
+        total, squares = total + weights.sum(), squares + weights @ weights
+        smallest = weights.min(initial=smallest, where=weights > 0)
+        if whole := whole and bool(((weights % 1 == 0) & (weights < 2**62)).all()):
+            divisor = int(np.gcd.reduce(weights.astype(np.int64), initial=divisor))
+        cells = _cells(rows)
+        # Sampling by the cell keeps its rows together. Unknown ids would merge cells.
+        kept = (cells >> 20) % -(-size // _SAMPLED_ROWS) == 0
+        kept &= (weights > 0) & (rows.ids != 0).all(1).numpy()
+        sample.append((cells[kept], rows.labels.numpy()[kept], weights[kept]))
+    if not total:
+        raise ValueError("every training row has a weight of zero")
+    cells, labels, weights = map(np.concatenate, zip(*sample, strict=True))
+    if whole and _are_click_rates(labels, weights):
+        return Weighing(total, 1.0)
+    if total > size * smallest and _is_aggregated(cells, labels):
+        unit = float(divisor if whole else smallest)
+        return Weighing(total / unit, unit)
+    return Weighing(total**2 / squares)  # Kish's effective size
+
+
+def _cells(rows: Rows) -> np.ndarray:
+    """A hash of each row's features, whatever their padding."""
+    ids = rows.ids.numpy().astype(np.int64) + 1
+    if rows.values is not None:
+        ids *= rows.values.numpy().view(np.int32) | 1
+    factors = np.random.default_rng(0).integers(2**62, size=len(rows.widths)) | 1
+    mixed = ids * factors.repeat(rows.widths)
+    return (mixed ^ (mixed >> 29)).sum(1)
+
+
+def _are_click_rates(labels: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether each label is some clicks over its weight, where that could be told."""
+    telling = (labels > 0) & (labels < 1) & (weights < 1e4)
+    clicks = labels[telling] * weights[telling]
+    exact = np.abs(clicks - clicks.round()) < 0.05
+    return bool(telling.any() and ((labels >= 0) & (labels <= 1)).all() and exact.mean() > 0.9)
+
+
+def _is_aggregated(cells: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether rows share their features, but hardly ever their label too, as chance would have."""
+    _, kinds, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    by_chance = (len(cells) - len(np.unique(cells))) * (counts @ counts) / max(len(cells), 1) ** 2
+    if len(counts) > len(cells) / 10 or by_chance < _FEWEST_REPEATS:
+        return False
+    return len(cells) - len(np.unique(cells + kinds)) < by_chance / 4
+
+
+def thinned(
+    source: Source, unit: float, share: float, rates: bool, seed: int
+) -> Iterable[tuple[Rows, Rows]]:
+    """Blocks of training and validation rows, as if `share` of the counted rows were held out."""
+    random = np.random.default_rng(seed)
+    for rows in scan(source):
+        assert rows.weights is not None and rows.labels is not None
+        weights, labels = rows.weights.double().numpy(), rows.labels.double().numpy()
+        counts = np.maximum(weights / unit, 1).round().astype(np.int64)
+        # A rate stands for clicks and misses, of which each side draws its own.
+        clicks = (counts * labels).round().astype(np.int64) if rates else np.zeros_like(counts)
+        both = np.stack([clicks, counts - clicks])
+        held = random.binomial(both, share)
+        sides = []
+        for drawn in (both - held, held):
+            size = drawn.sum(0)
+            own = torch.from_numpy(drawn[0] / np.maximum(size, 1) if rates else labels)
+            weight = torch.from_numpy(weights * size / counts).float()
+            sides.append(replace(rows, labels=own.float(), weights=weight).take(weight > 0))
+        yield sides[0], sides[1]
