@@ -172,7 +172,12 @@ def _run(problem: Problem, backend: str, sparse: bool, return_pairs: bool) -> An
             return _run(problem, backend, sparse, return_pairs)
 
     dtype = problem.embeddings.dtype
-    resolved = resolve(backend, device, dtype)
+    if torch.compiler.is_dynamo_compiling():
+        from iofm_ext.ops import compiling
+
+        resolved = compiling.resolve(backend, device, dtype)
+    else:
+        resolved = resolve(backend, device, dtype)
     if resolved == "reference":
         check(problem)
         scores, *pairs = reference(_gathered(problem, sparse))

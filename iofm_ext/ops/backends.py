@@ -8,9 +8,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from iofm_ext.ops.problem import Kernel
+from iofm_ext.ops.torch_private import is_intercepted
 
 KERNELS = ("cuda", "triton", "cpu")
 BACKENDS = ("auto", *KERNELS, "reference")
@@ -83,30 +83,25 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     return backend
 
 
-# What torch.compiler.assume_constant_result sets; calling it would import the whole compiler.
-resolve._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def is_traced(tensors: tuple[Any, ...]) -> bool:
     """Whether something follows torch's ops, and so would miss a kernel that is called directly."""
     return (
         torch.compiler.is_compiling()
-        or is_in_torch_dispatch_mode()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or is_intercepted()
         or not _PLAIN_TYPES.issuperset(map(type, tensors))
     )
 
 
-def has_tangents() -> bool:
-    return forward_ad._current_level >= 0
+def has_tangents(tensors: tuple[Any, ...]) -> bool:
+    return any(isinstance(t, Tensor) and forward_ad.unpack_dual(t)[1] is not None for t in tensors)
 
 
 def fuses_on_gpu(*tensors: Tensor) -> bool:
     """Whether a Triton kernel takes the place of torch's ops on these tensors of one device."""
     return (
         tensors[0].is_cuda
-        and not (is_traced(tensors) or has_tangents())
+        and not (is_traced(tensors) or has_tangents(tensors))
         and all(tensor.dtype is torch.float32 for tensor in tensors)
         and has_step_kernels(tensors[0].device)
     )

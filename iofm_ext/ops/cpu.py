@@ -8,7 +8,6 @@ from torch import Tensor
 
 from iofm_ext.ops import native
 from iofm_ext.ops.problem import Gradients, Outputs, Problem, pair_count
-from iofm_ext.ops.recycling import recycled_empty
 
 _module = native.load("_iofm_cpu")
 
@@ -53,7 +52,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
 def backward(problem: Problem, state: Tensor, grad_scores: Tensor) -> Gradients:
     if problem.embeddings.element_size() == 2:
         return backward(_widened(problem), state, grad_scores.float())
-    gradients = native.empty_gradients(problem, recycled_empty)
+    gradients = native.empty_gradients(problem)
     rows = None if problem.index is None else problem.index.new_empty(problem.index.numel())
     threads = torch.get_num_threads()
     row_count = _module.backward(

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from iofm_ext.ops import backends, launch
+from iofm_ext.ops import backends, launch, library
 from iofm_ext.ops.library import backward_op, forward_op
 from iofm_ext.ops.problem import TENSOR_FIELDS, Problem, check
+from iofm_ext.ops.torch_private import is_transformed
 
 
 def _any_requires_grad(tensors: tuple[Any, ...]) -> bool:
@@ -46,8 +47,32 @@ class FusedInteraction(torch.autograd.Function):
         return None, *launch.backward(problem, kernel, sparse, state, grad_scores)
 
 
-# Function.apply only adds support for torch.func, which never comes this way.
-_apply = super(torch.autograd.Function, FusedInteraction).apply  # type: ignore[misc]
+class _Transformable(torch.autograd.Function):
+    """The op and its registered backward, in the form that torch.func asks for."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(library.remember)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return forward_op(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return library.differentiate(ctx, *grads, op=_TransformableBackward.apply)
+
+
+class _TransformableBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = staticmethod(library.refuse_second_derivative)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return backward_op(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
 
 
 def fused_interaction(
@@ -60,12 +85,16 @@ def fused_interaction(
     fields: Any = (*problem,)  # torch 2.6 cannot trace a slice of a named tuple
     inputs = fields[:6]
     save = torch.is_grad_enabled() and _any_requires_grad(inputs)
-    if backends.has_tangents():  # an op would drop a tangent without a word
+    if backends.has_tangents(
+        (*inputs, problem.values)
+    ):  # an op would drop a tangent without a word
         raise NotImplementedError("the fused kernels have no jvp; use backend='reference'")
     if backends.is_traced(fields[:TENSOR_FIELDS]):
-        return forward_op(*problem, backend, sparse, return_pairs, save)
+        transformed = save and not torch.compiler.is_compiling() and is_transformed()
+        op = _Transformable.apply if transformed else forward_op
+        return op(*problem, backend, sparse, return_pairs, save)
     check(problem, for_kernel=True)
     kernel = backends.kernel(resolved)
     if save:
-        return _apply((problem, kernel, backend, sparse, return_pairs), *inputs)
+        return FusedInteraction.apply((problem, kernel, backend, sparse, return_pairs), *inputs)
     return launch.forward(problem, kernel, return_pairs, False)

@@ -79,23 +79,25 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return launch.input_gradients(problem, empty_gradients(problem), sparse)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:TENSOR_FIELDS], output[3])
     ctx.options = inputs[TENSOR_FIELDS:-2]
 
 
-def _differentiate(ctx: Any, grad_scores: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def differentiate(
+    ctx: Any, grad_scores: Tensor | None, *_: Any, op: Any = backward_op
+) -> tuple[Tensor | None, ...]:
     *tensors, state = ctx.saved_tensors
     arguments = (*tensors, *ctx.options, state, grad_scores)
-    gradients = () if grad_scores is None else backward_op(*arguments)
+    gradients = () if grad_scores is None else op(*arguments)
     return (*gradients, *[None] * (len(arguments) - len(gradients)))
 
 
-def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
+def refuse_second_derivative(ctx: Any, *_: Any) -> None:
     raise RuntimeError("the fused kernels have no second derivative; use backend='reference'")
 
 
-torch.library.register_autograd("iofm::forward", _differentiate, setup_context=_remember)
-torch.library.register_autograd("iofm::backward", _refuse_second_derivative)
+torch.library.register_autograd("iofm::forward", differentiate, setup_context=remember)
+torch.library.register_autograd("iofm::backward", refuse_second_derivative)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -34,13 +33,11 @@ def pack(problem: Problem) -> tuple[object, ...]:
     return problem, problem.sizes, dtype, rows, drop_threshold(problem.dropout)
 
 
-def empty_gradients(
-    problem: Problem, new_per_slot: Callable[..., Tensor] = Tensor.new_empty
-) -> Gradients:
+def empty_gradients(problem: Problem) -> Gradients:
     """For a problem that is contiguous."""
     if problem.index is None:
         return Gradients(*map(torch.empty_like, problem[:6]))
-    per_slot = new_per_slot(problem.embeddings, problem.sizes[:3])
+    per_slot = problem.embeddings.new_empty(problem.sizes[:3])
     return Gradients(per_slot, *map(torch.empty_like, problem[1:6]))
 
 

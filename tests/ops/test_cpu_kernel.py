@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from matrix import CASES, LARGE_CASES, Matrix, Target, assert_accurate, assert_identical, inputs_on
 
 from iofm_ext import interaction, table_interaction
-from iofm_ext.ops import cpu
+from iofm_ext.ops import cpu, launch
+from iofm_ext.ops.problem import Problem
 from iofm_ext.ops.verify import INPUTS, Case, evaluate
 
 CPU = Target("cpu")
@@ -177,3 +178,13 @@ def test_a_table_gradient_lends_its_memory_to_the_next_only_once_it_is_gone():
     for index in (first, second, second):
         scores(index).sum().backward()
     torch.testing.assert_close(table.grad.to_dense(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_module_refuses_a_short_state():
+    tensors = [torch.ones(shape) for shape in ((20, 3, 4), (3, 4), (3, 4), (5, 4), (5,), (5,))]
+    problem = Problem(*tensors, None, None, None, None, 1.0, 0.0, False)
+    outputs = launch.forward(problem, cpu, False, True)
+    with pytest.raises(ValueError, match="state"):
+        cpu.forward(problem, outputs._replace(state=outputs.state[:-1]))
+    with pytest.raises(ValueError, match="state"):
+        cpu.backward(problem, outputs.state[:-1], outputs.scores)

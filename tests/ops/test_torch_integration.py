@@ -177,3 +177,15 @@ def test_dropout_bits_are_fair_and_unrelated():
     assert kept.mean() == pytest.approx(0.7, abs=0.003)
     for neighbour in (other_seed, *(kept.roll(1, axis) for axis in range(3))):
         assert (kept * neighbour).mean() == pytest.approx(0.49, abs=0.003)
+
+
+def test_func_grad_gives_autograds_gradients(target):
+    tensors = leaves(inputs_on(target, SMALL))
+
+    def loss(*inputs):
+        return interaction(*inputs, backend=target.backend).square().sum()
+
+    found = torch.func.grad(loss, tuple(range(len(tensors))))(*tensors)
+    torch.testing.assert_close(found, torch.autograd.grad(loss(*tensors), tensors))
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.func.grad(lambda x: torch.func.grad(loss)(x, *tensors[1:]).sum())(tensors[0])
