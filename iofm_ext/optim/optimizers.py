@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -13,11 +12,14 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from iofm_ext.ops.backends import has_step_kernels
 from iofm_ext.ops.native import on_huge_pages
+from iofm_ext.ops.torch_private import without_compiler
 from iofm_ext.optim import reference
 from iofm_ext.optim.rule import Backend, Rule, Target, Update
 
 Group = dict[str, Any]
 _CLOCKS = ("clock", "row_clock")
+_RATE_DRIFT = 0.08  # of the learning rate, after which all rows catch up
+_NEGLIGIBLE_RATE = 0.01  # of the highest so far; below, a drift is measured against that
 
 
 class RowOptimizer(Optimizer):
@@ -49,6 +51,8 @@ class RowOptimizer(Optimizer):
                 loss = closure()
         work: dict[tuple[Backend, torch.device], dict[int, Update]] = {}
         for number, group in enumerate(self.param_groups):
+            if not getattr(group["lr"], "is_cuda", False):  # reading it would wait for the GPU
+                self._follow_rate(group, float(group["lr"]))
             rule = self._rule(group)
             for param in group["params"]:
                 grad = param.grad
@@ -80,15 +84,28 @@ class RowOptimizer(Optimizer):
                 raise TypeError(f"rows must hold row numbers, not {rows.dtype}")
             rows = rows.reshape(-1).long().contiguous()
         for group in self.param_groups:
-            work: dict[tuple[Backend, torch.device], list[Target]] = {}
+            self._catch_up(group, rows)
+
+    def _catch_up(self, group: Group, rows: Tensor | None) -> None:
+        work: dict[tuple[Backend, torch.device], list[Target]] = {}
+        for param in group["params"]:
+            if "row_clock" in self.state.get(param, ()):
+                work.setdefault((_backend_for(param), param.device), []).append(self._target(param))
+        for (backend, device), targets in work.items():
+            backend.catch_up(self._rule(group), targets, None if rows is None else rows.to(device))
+            torch.autograd.graph.increment_version([target.param for target in targets])
+
+    def _follow_rate(self, group: Group, rate: float) -> None:
+        """Missed steps are replayed at their mean rate, so they must all have had about that one.
+
+        The group keeps the rate at which all rows were last up to date, and the highest such.
+        """
+        level, highest = group.setdefault("level_lr", (rate, rate))
+        if abs(rate - level) > _RATE_DRIFT * max(level, _NEGLIGIBLE_RATE * highest):
             for param in group["params"]:
-                if "row_clock" in self.state.get(param, ()):
-                    key = _backend_for(param), param.device
-                    work.setdefault(key, []).append(self._target(param))
-            for (backend, device), targets in work.items():
-                local_rows = None if rows is None else rows.to(device)
-                backend.catch_up(self._rule(group), targets, local_rows)
-                torch.autograd.graph.increment_version([target.param for target in targets])
+                _refuse_under_capture(param.device, "take one step at this rate, or call set_lr,")
+            self._catch_up(group, None)
+            group["level_lr"] = rate, max(rate, highest)
 
     def set_lr(self, lr: float | Sequence[float]) -> None:
         """Set one learning rate, or one per group. Steps captured in a CUDA graph follow it."""
@@ -98,6 +115,7 @@ class RowOptimizer(Optimizer):
         for rate in rates:
             _check_setting("lr", rate)
         for group, rate in zip(self.param_groups, rates, strict=True):
+            self._follow_rate(group, float(rate))
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(rate)
             else:
@@ -105,27 +123,43 @@ class RowOptimizer(Optimizer):
         for number, device in self._ticks:
             self._tick(number, device)
 
-    # torch wraps the next four methods to hide them from its compiler, and the wrapper imports
-    # that compiler: a second or so, which is more than a small training job takes.
-
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             _check_group(self.defaults | param_group)
-        inspect.unwrap(Optimizer.add_param_group)(self, param_group)
+        without_compiler(Optimizer.add_param_group)(self, param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
-            inspect.unwrap(Optimizer.zero_grad)(self, set_to_none)
+            without_compiler(Optimizer.zero_grad)(self, set_to_none)
             return
         for group in self.param_groups:
             for param in group["params"]:
                 param.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        return cast(dict[str, Any], inspect.unwrap(Optimizer.state_dict)(self))
+        return cast(dict[str, Any], without_compiler(Optimizer.state_dict)(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of `state_dict`, after checking that it fits the parameters."""
+        states: dict[Tensor, dict[str, Tensor]] = {}
+
+        def take(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            states.update(self._restored_states(saved))
+            return saved | {"state": {}}  # torch would round the clocks to the parameter's dtype
+
+        def put(_: Optimizer) -> None:
+            self.state.update(states)
+            for number, device in self._ticks:
+                self._tick(number, device)
+
+        # Innermost, so that the user's hooks see the whole state, before and after.
+        with (
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(put, prepend=True),
+        ):
+            without_compiler(Optimizer.load_state_dict)(self, state_dict)
+
+    def _restored_states(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
         saved_groups = state_dict["param_groups"]
         sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -138,10 +172,7 @@ class RowOptimizer(Optimizer):
             for key, param in zip(saved_group["params"], group["params"], strict=True):
                 if saved := state_dict["state"].get(key):
                     states[param] = self._restored(param, saved, key)
-        # torch would round the clocks to the parameter's dtype, so it gets the groups alone.
-        inspect.unwrap(Optimizer.load_state_dict)(self, state_dict | {"state": {}})
-        self.state.update(states)
-        self.set_lr([float(group["lr"]) for group in self.param_groups])
+        return states
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
