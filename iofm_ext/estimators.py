@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
+from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import column_or_1d
 
 from iofm_ext import job
@@ -100,7 +100,7 @@ class Estimator(_Parameters, BaseEstimator):
 
     def predict(self, X: Any) -> Any:
         predictor = self._fitted()
-        return predictor.finish(predictor.decide(self._source(X)))
+        return predictor.finish(predictor.decide(self._rows(X)))
 
     def evaluate(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
@@ -112,7 +112,7 @@ class Estimator(_Parameters, BaseEstimator):
     def explain(self, X: Any) -> Explanation:
         """Each row's raw score as a sum of named terms."""
         predictor = self._fitted()
-        return explain(predictor, predictor.encoder.encode(self._source(X)))
+        return explain(predictor, predictor.encoder.encode(self._rows(X)))
 
     def rank(self, context: Any, candidates: Any, top: int | None = None) -> Ranking:
         """The positions and scores of the best `candidates` beside one row of `context`."""
@@ -122,7 +122,7 @@ class Estimator(_Parameters, BaseEstimator):
         """For each field, the share of the values in `X` that are scored as unknown."""
         predictor = self._fitted()
         tally = UnknownTally(predictor.encoder)
-        for rows in predictor.encode(self._source(X)):
+        for rows in predictor.encode(self._rows(X)):
             tally.add(rows)
         return tally.shares()
 
@@ -166,7 +166,23 @@ class Estimator(_Parameters, BaseEstimator):
         return self.predictor_
 
     def _source(self, X: Any, y: Any = None, weights: Any = None, groups: Any = None) -> Any:
+        if isinstance(X, np.ndarray) and (X.ndim != 2 or not X.shape[1] or X.dtype.kind == "c"):
+            check_array(X, dtype=None, ensure_all_finite=False)  # refuses it, in the usual words
         return open_source(X, y, weights, groups, _reading(_reading_of(self)))
+
+    def _rows(self, X: Any) -> Any:
+        """The source of rows to score. An array's columns have no names, only their number."""
+        source, columns = self._source(X), len(self._fitted().encoder.layout)
+        if (
+            isinstance(X, np.ndarray)
+            and columns
+            and not self.n_features_in_ <= X.shape[1] <= columns
+        ):
+            raise ValueError(
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input"
+            )
+        return source
 
     def _labelled(self, X: Any, targets: tuple[Any, ...]) -> tuple[dict[str, Any], Any]:
         """The targets that are names of columns, and a source that holds those that are arrays."""
@@ -190,6 +206,10 @@ class Estimator(_Parameters, BaseEstimator):
         on_check: OnCheck | None,
         **start: Any,
     ) -> SomeEstimator:
+        if targets[0] is None and isinstance(X, np.ndarray):
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
         names, source = self._labelled(X, targets)
         readers = Readers.of(X, valid[0] if isinstance(valid, tuple) else None)
         if isinstance(valid, tuple):
@@ -200,8 +220,11 @@ class Estimator(_Parameters, BaseEstimator):
 
     def _adopt(self, predictor: Predictor) -> None:
         self.predictor_ = predictor
-        self.n_features_in_ = len(predictor.encoder.columns)
-        self.feature_names_in_ = np.array(predictor.encoder.columns, dtype=object)
+        encoder, plan = predictor.encoder, predictor.plan
+        roles = {plan.label, plan.weight} - set(encoder.columns)
+        names = [name for name in encoder.layout if name not in roles]
+        self.n_features_in_ = getattr(encoder, "matrix_width", None) or len(names)
+        self.feature_names_in_ = np.array(names, dtype=object)
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -219,7 +242,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def decision_function(self, X: Any) -> Floats:
         """The log-odds of `classes_[1]`."""
-        return self._fitted().decide(self._source(X)) * self._sign
+        return self._fitted().decide(self._rows(X)) * self._sign
 
     def predict_proba(self, X: Any) -> Floats:
         """[n, 2], in the order of `classes_`."""

@@ -122,6 +122,13 @@ class RunOptions(Section):
         KEPT,
         tasks=("binary", "regression"),
     )
+    shrink: bool = option(
+        False,
+        SWITCH,
+        "pull scores towards the mean label until held-out rows show that they do no harm",
+        by_data=True,
+        tasks=("binary", "regression"),
+    )
     standardize: bool = option(True, SWITCH, "train a regression on standardised labels", KEPT)
     cache: bool = option(False, SWITCH, "keep encoded rows on disk", by_data=True)
 

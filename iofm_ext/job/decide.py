@@ -86,6 +86,7 @@ def decide(
         # A calibration belongs to the weights that it was measured on.
         refit=plan.refit and plan.hold_out > 0 and not plan.calibrate,
         pretrain=False if earlier else plan.pretrain,
+        shrink=size.validated and chosen.get("shrink", defaults.shrinks(plan, continue_from)),
     )
     if plan.pretrain is not False:
         plan = replace(plan, fm=_fm_plan(plan, chosen, size))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from iofm_ext import models
+from iofm_ext.job.plan import Plan
+from iofm_ext.job.result import TrainedModel
 
 CACHE_ABOVE_ROWS = 1_500_000
 _REFIT_UP_TO_ROWS = 100_000  # beyond, a tenth more rows adds too little for twice the time
@@ -38,6 +40,12 @@ def for_reading(rows: int, observations: float) -> dict[str, Any]:
 
 def model_name(size: Size) -> str:
     return "fm" if size.fieldless or size.fields > _MOST_ATTENDED_FIELDS else "iofm"
+
+
+def shrinks(plan: Plan, continued: TrainedModel | None) -> bool:
+    """A few new rows cannot take back the trust that an earlier run has earned."""
+    trusted = continued is not None and continued.output.unshrunk is None
+    return plan.hold_out > 0 and plan.task != "ranking" and not (plan.calibrate or trusted)
 
 
 def for_training(model: Any, size: Size) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from iofm_ext.data import Rows
 from iofm_ext.job.dataset import Split
@@ -13,9 +14,13 @@ from iofm_ext.job.plan import Plan
 from iofm_ext.models import Model
 from iofm_ext.training import metrics, predict_scores
 from iofm_ext.training.calibration import platt_scaling
+from iofm_ext.training.metrics import Floats
 from iofm_ext.training.sources import Source, read, scan, survey
 
 _CALIBRATION_ROUNDS = 20
+_TRUSTS = 0.9 ** np.arange(66)
+_STANDARD_ERRORS = 2.0
+_HARMLESS_LOSS = 0.002  # in logloss, or as a share of RMSE
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Output:
     scale: float = 1.0
     shift: float = 0.0
     bounds: tuple[float, float] | None = None  # a regression's predictions stay within these
+    unshrunk: tuple[float, float] | None = None  # the scale and shift before `shrunk`, if any
 
 
 def label_scale(plan: Plan, split: Split, earlier: Output | None) -> Output:
@@ -38,7 +44,8 @@ def label_scale(plan: Plan, split: Split, earlier: Output | None) -> Output:
     low, high = (origin + label for label in seen.label_range)
     if earlier is not None:
         ends = (low, high, *(earlier.bounds or ()))
-        return replace(earlier, bounds=(min(ends), max(ends)))
+        scale, shift = earlier.unshrunk or (earlier.scale, earlier.shift)
+        return Output(scale, shift, (min(ends), max(ends)))
     if not plan.standardize:
         return Output(bounds=(low, high))
     squares = 0.0
@@ -67,13 +74,60 @@ class Standardized:
         return replace(rows, labels=((rows.labels.double() - self.shift) / self.scale).float())
 
 
-def calibrated(model: Model, output: Output, split: Split) -> Output:
-    """The straight line through the network's scores that best fits the validation rows."""
+def _validation(model: Model, split: Split) -> tuple[Floats, Floats, Floats]:
+    """The labels, the network's scores and the weights."""
     valid = split.valid
     assert valid is not None and valid.labels is not None
     labels = valid.labels.double().numpy() + split.encoder.label_origin
-    weights = np.ones_like(labels) if valid.weights is None else valid.weights.numpy()
-    scores = predict_scores(model, valid).double().numpy()
+    return metrics.as_columns(labels, predict_scores(model, valid), valid.weights)
+
+
+def _best_constant(plan: Plan, split: Split) -> float:
+    """As a raw score."""
+    mean = survey(split.rows, plan.task, "training").mean_label + split.encoder.label_origin
+    return (
+        float(torch.tensor(mean, dtype=torch.float64).logit(1e-6))
+        if plan.task == "binary"
+        else mean
+    )
+
+
+def trust(plan: Plan, model: Model, output: Output, split: Split) -> float:
+    """The largest share of the scores' departure from the best constant that is safe to keep.
+
+    Early stopping picks the luckiest check, and on few rows luck looks like signal. So the gain
+    over the constant must exceed what labels without signal would give by chance.
+    """
+    labels, scores, weights = _validation(model, split)
+    constant = _best_constant(plan, split)
+    departures = scores * output.scale + output.shift - constant
+    if plan.task == "binary":
+        spread = math.sqrt(metrics.sigmoid(constant) * metrics.sigmoid(-constant))
+    else:
+        spread, unit = 1.0, metrics.rmse(labels, np.full_like(labels, constant), weights)
+        labels, departures = (labels - constant) / (unit or 1), departures / (unit or output.scale)
+
+    def loss(kept: float) -> float:
+        if plan.task == "binary":
+            return metrics.logloss(labels, constant + kept * departures, weights)
+        return metrics.rmse(labels, kept * departures, weights) ** 2 / 2
+
+    squared_weights = weights * (plan.count_unit or weights)
+    by_chance = spread * math.sqrt(squared_weights @ departures**2) / weights.sum()
+    limit = loss(0) + _HARMLESS_LOSS
+    safe = (t for t in _TRUSTS if loss(t) + _STANDARD_ERRORS * t * by_chance <= limit)
+    return float(next(safe, _TRUSTS[-1]))
+
+
+def shrunk(plan: Plan, output: Output, split: Split, kept: float) -> Output:
+    """Rows keep their order."""
+    shift = kept * output.shift + (1 - kept) * _best_constant(plan, split)
+    return Output(kept * output.scale, shift, output.bounds, (output.scale, output.shift))
+
+
+def calibrated(model: Model, output: Output, split: Split) -> Output:
+    """The straight line through the network's scores that best fits the validation rows."""
+    labels, scores, weights = _validation(model, split)
     if output.bounds is None:
         return Output(*platt_scaling(labels, scores, weights))
 

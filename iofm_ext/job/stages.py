@@ -11,7 +11,7 @@ from typing import Any
 
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.decide import Job
-from iofm_ext.job.output import Standardized, calibrated, label_scale
+from iofm_ext.job.output import Standardized, calibrated, label_scale, shrunk, trust
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
@@ -42,6 +42,7 @@ def run(
     history, fm_history = first.train(files[0], files[1], on_check)
     plan, last = job.plan.describing(first.model), first
     output = calibrated(first.model, first.output, job.split) if plan.calibrate else first.output
+    kept = trust(plan, first.model, output, job.split) if plan.shrink else 1.0
 
     if plan.refit and history.stopped not in ("diverged", "callback"):
         first.say("training again with the held-out rows, for as many epochs as were best")
@@ -50,6 +51,9 @@ def run(
         last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
         last.train(files[2], files[3])
         output = last.output
+    if kept < 1:
+        first.say(f"validation shows little signal: scores keep {kept:.0%} of their spread")
+        output = shrunk(plan, output, last.split, kept)
 
     # Keeping a share r of the negatives multiplies every row's odds by 1 / r.
     output = replace(output, shift=output.shift + math.log(plan.negative_rate))

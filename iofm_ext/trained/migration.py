@@ -21,7 +21,9 @@ def _options(document: dict[str, Any]) -> dict[str, Any]:
     """All that the file tells of its run. It did not record the defaults that training took."""
     settings = {k: v for k, v in document["encoder"]["settings"].items() if k in OPTIONS}
     network = {name: document["config"].get(keyword) for name, keyword in KEYWORDS.items()}
-    options = document["options"] | settings | network | {"model": document["model"]}
+    options = (
+        document["options"] | settings | network | {"model": document["model"], "shrink": False}
+    )
     if options["task"] == "binary":  # what a preset or an earlier model set shows only here
         scale, shift = document["output"]["scale"], document["output"]["shift"]
         options.setdefault("calibrate", scale != 1)

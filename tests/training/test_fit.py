@@ -217,7 +217,7 @@ def test_a_model_whose_training_cannot_fit_is_refused(monkeypatch):
     ("changes", "settings", "message"),
     [
         ({"labels": None}, {}, "no labels"),
-        ({"labels": torch.tensor([0.0, 1, -1])}, {}, "row 3 has a label other than 0 and 1"),
+        ({"labels": torch.tensor([0.0, 1, -1])}, {}, "row 3 has a label outside 0 to 1"),
         ({"labels": torch.tensor([0, torch.nan, 1])}, {"task": "regression"}, "row 2 .* finite"),
         ({"weights": torch.tensor([-1.0, 1, 1])}, {}, "row 1 has a weight that is negative"),
         ({"weights": torch.zeros(3)}, {}, "weight of zero"),

@@ -121,7 +121,9 @@ def test_killed_at_twenty_moments_ends_as_the_unbroken_run(tmp_path):
         assert run_alone(job, broken, steps, calls, in_a_write) == -signal.SIGKILL
         half_written += any(broken.glob(".*.partial"))
         if (broken / "c").exists():
-            resumed_at.add(storage.load(broken / "c", "checkpoint", 1)[1]["progress"]["step"])
+            resumed_at.add(
+                storage.load(broken / "c", "checkpoint", storage.FORMAT)[1]["progress"]["step"]
+            )
     assert half_written >= 3 and len(resumed_at) >= 5
     assert run_alone(job, broken) == 0
     assert sorted(os.listdir(broken)) == ["c", "m"]

@@ -73,11 +73,13 @@ def test_permissions_and_links_survive(path):
     assert storage.load(path, "model", 1) == ({}, "new")
 
 
-def test_a_pipe_is_not_replaced(tmp_path):
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
     with storage.atomic_path(tmp_path / "pipe") as scratch:
-        assert scratch.is_fifo()
-    assert (tmp_path / "pipe").is_fifo()
+        scratch.write_text("whole")
+    assert (tmp_path / "pipe").is_fifo() and os.read(reader, 99) == b"whole"
+    os.close(reader)
 
 
 def test_a_missing_folder_is_named(tmp_path):
