@@ -1,6 +1,6 @@
 """What each function of iofm_ext/ops/torch_private.py saves in a whole job, in CPU time.
 
-    python bench/private_api.py
+python bench/private_api.py
 """
 
 import resource

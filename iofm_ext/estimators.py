@@ -95,7 +95,8 @@ class Estimator(_Parameters, BaseEstimator):
         on_check: OnCheck | None = None,
     ) -> SomeEstimator:
         """Train further on newer rows, whose new values join the vocabulary."""
-        earlier = getattr(self, "predictor_", None)
+        if earlier := getattr(self, "predictor_", None):
+            self._rows(X)
         return self._train(X, (y, sample_weight, groups), valid, on_check, continue_from=earlier)
 
     def predict(self, X: Any) -> Any:
@@ -171,13 +172,9 @@ class Estimator(_Parameters, BaseEstimator):
         return open_source(X, y, weights, groups, _reading(_reading_of(self)))
 
     def _rows(self, X: Any) -> Any:
-        """The source of rows to score. An array's columns have no names, only their number."""
-        source, columns = self._source(X), len(self._fitted().encoder.layout)
-        if (
-            isinstance(X, np.ndarray)
-            and columns
-            and not self.n_features_in_ <= X.shape[1] <= columns
-        ):
+        """The source of rows for the fitted model. An array's columns have only their number."""
+        source, most = self._source(X), len(self._fitted().encoder.layout)
+        if isinstance(X, np.ndarray) and most and not self.n_features_in_ <= X.shape[1] <= most:
             raise ValueError(
                 f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input"

@@ -153,7 +153,7 @@ def _encoded(
     observations = weighing.observations * len(split.rows) / sum(map(len, [split.rows, *held]))
     if weighing.unit and plan.task != "ranking":  # only the encoded rows show that they are counts
         plan = settled(weighing.observations, count_unit=weighing.unit)
-        split = dataset.split(plan) if plan.hold_out else split
+        split = dataset.split(plan)
         observations = weighing.observations * (1 - plan.hold_out)
 
     encoder, validated = split.encoder, split.valid is not None

@@ -35,7 +35,9 @@ class Size:
 def for_reading(rows: int, observations: float) -> dict[str, Any]:
     """Those that are needed to encode the rows, from an estimate of their number."""
     hold_out = 0.2 if observations < 5_000 else min(0.1, _MOST_HELD_OUT_ROWS / observations)
-    return {"hold_out": hold_out, "cache": rows > CACHE_ABOVE_ROWS}
+    # Where a row counts many, an id that is in one row is not rare.
+    min_count = 1 if observations >= 2 * rows else None
+    return {"hold_out": hold_out, "cache": rows > CACHE_ABOVE_ROWS, "min_count": min_count}
 
 
 def model_name(size: Size) -> str:

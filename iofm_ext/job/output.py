@@ -19,7 +19,6 @@ from iofm_ext.training.sources import Source, read, scan, survey
 
 _CALIBRATION_ROUNDS = 20
 _TRUSTS = 0.9 ** np.arange(66)
-_STANDARD_ERRORS = 2.0
 _HARMLESS_LOSS = 0.002  # in logloss, or as a share of RMSE
 
 
@@ -114,8 +113,10 @@ def trust(plan: Plan, model: Model, output: Output, split: Split) -> float:
 
     squared_weights = weights * (plan.count_unit or weights)
     by_chance = spread * math.sqrt(squared_weights @ departures**2) / weights.sum()
+    # The fewer the rows, the more checks there were to pick the luckiest from.
+    standard_errors = 2 + 6 * math.sqrt(squared_weights.sum()) / weights.sum()
     limit = loss(0) + _HARMLESS_LOSS
-    safe = (t for t in _TRUSTS if loss(t) + _STANDARD_ERRORS * t * by_chance <= limit)
+    safe = (t for t in _TRUSTS if loss(t) + standard_errors * t * by_chance <= limit)
     return float(next(safe, _TRUSTS[-1]))
 
 

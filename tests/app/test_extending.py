@@ -15,7 +15,7 @@ _STOCHASTIC = "repeated rows fall into other batches, and on both sides of the h
 
 
 @parametrize_with_checks(
-    [kind("fm", epochs=4, learning_rate=0.1, refit=False) for kind in (Classifier, Regressor)],
+    [kind(epochs=12, refit=False) for kind in (Classifier, Regressor)],
     expected_failed_checks=lambda _: {
         "check_sample_weight_equivalence_on_dense_data": _STOCHASTIC,
         "check_sample_weight_equivalence_on_sparse_data": _STOCHASTIC,
