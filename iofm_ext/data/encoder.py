@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from iofm_ext.data.columns import Block
-from iofm_ext.data.features import Features, Field, State
+from iofm_ext.data.cells.inference import format_state
+from iofm_ext.data.encode.features import Features, Field, State
+from iofm_ext.data.encode.sparse import SparseFeatures
+from iofm_ext.data.encode.table import TableFeatures
+from iofm_ext.data.encode.targets import Targets
 from iofm_ext.data.limits import MAX_PADDED_SLOTS
-from iofm_ext.data.opening import open_source
+from iofm_ext.data.read.blocks import Block
+from iofm_ext.data.read.opening import open_source
+from iofm_ext.data.read.source import Request
 from iofm_ext.data.rows import Rows, is_mostly_padding
 from iofm_ext.data.settings import EncodeSettings
-from iofm_ext.data.source import Request
-from iofm_ext.data.sparse_features import SparseFeatures
-from iofm_ext.data.table_features import TableFeatures
-from iofm_ext.data.targets import Targets
 
 
 @dataclass
@@ -43,6 +44,17 @@ class Encoder:
     @property
     def field_dims(self) -> list[int]:
         return [field.size for field in self.fields]
+
+    @property
+    def table_of(self) -> list[int] | None:
+        """For each field, the one whose table it uses; None if each has its own."""
+        owners = [n if f.shares is None else f.shares for n, f in enumerate(self.fields)]
+        return owners if len(set(owners)) < len(owners) else None
+
+    @property
+    def matrix_width(self) -> int | None:
+        """The columns of the sparse matrix that it was fitted on, if it was."""
+        return self.features.width if isinstance(self.features, SparseFeatures) else None
 
     @property
     def fieldless(self) -> bool:
@@ -80,7 +92,9 @@ class Encoder:
             [name for name in self.layout if name not in left_out]
             for left_out in ((), (label,), (label, weight))
         ]
-        return Request(self.columns, layouts=layouts if self.layout else (), named=self.named)
+        if isinstance(self.features, SparseFeatures):
+            return Request([], named=self.named, entries=True)
+        return Request(self.columns, layouts=layouts, named=self.named)
 
     def request(self, labelled: bool) -> Request:
         """What to read from a source."""
@@ -109,6 +123,16 @@ class Encoder:
         """
         for block in open_source(data).blocks(self.request(labelled)):
             yield from self.encode_block(block, labelled)
+
+    def stream_with(self, data: Any, kept: Sequence[str]) -> Iterator[tuple[Rows, dict[str, Any]]]:
+        """`stream` for files, with some of their columns as they were written, as Arrow arrays."""
+        for block in open_source(data).blocks(replace(self._scoring, kept=kept)):
+            if missing := [name for name in kept if name not in block.kept]:
+                raise ValueError(f"{block.place.origin} has no column {missing[0]!r} to keep")
+            start = 0
+            for rows in self.encode_block(block):
+                part = slice(start, start := start + len(rows))
+                yield rows, {name: cells[part] for name, cells in block.kept.items()}
 
     def encode(self, data: Any, labelled: bool = False) -> Rows:
         """All that `stream` yields, as one."""
@@ -146,6 +170,11 @@ class Encoder:
         if not -1 <= id < self.fields[field].size:
             raise ValueError(f"field {self.fields[field].name!r} has no id {id}")
         return "(absent)" if id < 0 else self.features.feature_name(field, id)
+
+    def formats(self) -> dict[str, dict[str, Any]]:
+        """How each column's cells are read, as plain JSON."""
+        coders = self.features.coders if isinstance(self.features, TableFeatures) else {}
+        return {name: format_state(coder.format) for name, coder in coders.items()}
 
     def schema(self) -> str:
         """A table of the fields, for printing."""

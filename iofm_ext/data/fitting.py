@@ -6,22 +6,23 @@ import os
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 
 from iofm_ext.data.cache import RowCache
-from iofm_ext.data.columns import Block
+from iofm_ext.data.cells.sample import samples_of
+from iofm_ext.data.encode.sparse import SparseFeatures
+from iofm_ext.data.encode.table import TableFeatures, stated_kinds
+from iofm_ext.data.encode.targets import Targets
 from iofm_ext.data.encoder import Encoder, requested_roles
-from iofm_ext.data.opening import open_source
+from iofm_ext.data.read.blocks import Block
+from iofm_ext.data.read.opening import open_source
+from iofm_ext.data.read.source import Request, Source
 from iofm_ext.data.rows import Rows, is_mostly_padding
 from iofm_ext.data.settings import EncodeSettings
-from iofm_ext.data.source import Request
-from iofm_ext.data.sparse_features import SparseFeatures
-from iofm_ext.data.table_features import TableFeatures
-from iofm_ext.data.targets import Targets
 
 MOST_HELD_OUT = 500_000  # rows; they stay in memory, and more would not sharpen a metric
 FEWEST_HELD_OUT = 5
@@ -51,37 +52,35 @@ def prepare(
     share = 0.0 if valid is not None else hold_out
     if share:
         share = min(share, MOST_HELD_OUT / max(source.estimate_rows(), 1))
+    growing = encoder is not None
     if encoder is None:
         settings = settings or EncodeSettings()
         request = Request(roles=requested_roles(settings))
     else:
-        encoder = _copy(encoder, settings)
+        earlier, encoder = requested_roles(encoder.settings), _copy(encoder, settings)
         settings, request = encoder.settings, encoder.request(labelled=True)
+        renamed = {role for role, name in request.roles.items() if name != earlier.get(role)}
+        request = replace(request, optional=request.optional - renamed)
 
-    growing = encoder is not None
-    blocks: list[Block] = []
+    blocks = list(source.blocks(request)) if cache is None else None
+    encoder = encoder or _new_encoder(source, request, blocks, settings)
     held_out: list[np.ndarray] = []  # a bit for each row
     rng = np.random.default_rng(seed)
-    for block in source.blocks(request):
-        encoder = encoder or _new_encoder(block, settings)
+    for block in source.blocks(request) if blocks is None else blocks:
         if not growing:
             encoder.targets.observe(block)
-        labels = encoder.targets.labels(block, strict=not growing)
+        labels = encoder.targets.labels(block, fitting=not growing)
         held = _held_out(labels, share, settings.task == "binary", rng)
         encoder.features.observe(block, ~held, labels)
         held_out.append(np.packbits(held))
-        if cache is None:
-            blocks.append(block)
-    if encoder is None or not held_out:
+    if not held_out:
         raise ValueError("the training data has no rows")
     if not growing:
         encoder.targets.finish(settings.positive)
     encoder.features.finish()
 
-    if cache is None:
-        train, held_rows = _encode(encoder, _drained(blocks), held_out, None)
-    else:
-        train, held_rows = _encode(encoder, source.blocks(request), held_out, RowCache(cache))
+    again = source.blocks(request) if blocks is None else _drained(blocks)
+    train, held_rows = _encode(encoder, again, held_out, None if cache is None else RowCache(cache))
     if valid is None:
         return encoder, train, held_rows
     valid_rows = encoder.encode(valid, labelled=True)
@@ -90,20 +89,38 @@ def prepare(
     return encoder, train, valid_rows
 
 
-def _new_encoder(block: Block, settings: EncodeSettings) -> Encoder:
+def _new_encoder(
+    source: Source, request: Request, blocks: list[Block] | None, settings: EncodeSettings
+) -> Encoder:
+    """One with the columns' formats: by a sample of all `blocks`, or else of each file's first."""
+    sampled = iter(source.blocks(replace(request, heads=True)) if blocks is None else blocks)
+    if (first := next(sampled, None)) is None:
+        raise ValueError("the training data has no rows")
+    _check_settings(first, settings)
+    stated = {} if first.entries is not None else stated_kinds(settings, first)
+    ignored = {name for name, kind in stated.items() if kind == "ignore"}
+    columns, roles = samples_of(chain([first], sampled), ignored)
+    if blocks is None and any(sample.empty for sample in columns.values()):  # it may start late
+        columns, roles = samples_of(source.blocks(request), ignored)
+    targets = Targets(settings.task)
+    targets.decide(roles)
+    if first.entries is not None:
+        return Encoder(settings, SparseFeatures(settings), targets)
+    names: dict[str, Any] = first.role_names
+    features = TableFeatures(settings := replace(settings, **names))
+    features.decide(columns, stated)
+    return Encoder(settings, features, targets, list(first.layout), first.named)
+
+
+def _check_settings(block: Block, settings: EncodeSettings) -> None:
     if block.entries is not None:
         if settings.columns:
             raise ValueError("column kinds apply to tables; libFM rows have no columns")
         for role in ("weight", "group"):
             if getattr(settings, role) is not None and role not in block.roles:
                 raise ValueError(f"libFM rows have no column for the {role}")
-        return Encoder(settings, SparseFeatures(settings), Targets(settings.task))
-    if settings.field_groups is not None:
+    elif settings.field_groups is not None:
         raise ValueError("a group file applies to libFM rows; a table's fields are its columns")
-    names: dict[str, Any] = {role: column.name for role, column in block.roles.items()}
-    settings = replace(settings, **names)
-    features, targets = TableFeatures(settings), Targets(settings.task)
-    return Encoder(settings, features, targets, list(block.layout), block.named)
 
 
 def _copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
@@ -120,7 +137,8 @@ def _held_out(
     held = np.zeros(len(labels), bool)
     if share * len(labels) < FEWEST_HELD_OUT:
         return held
-    for stratum in (labels == labels[0], labels != labels[0]) if by_class else (~held,):
+    as_first = (labels > 0.5) == (labels[0] > 0.5)
+    for stratum in (as_first, ~as_first) if by_class else (~held,):
         rows = np.flatnonzero(stratum)
         if len(rows) > 1:
             count = min(max(round(share * len(rows)), 1), len(rows) - 1)

@@ -3,6 +3,7 @@
 MAX_FIELDS = 1_024
 MAX_COLUMNS = 4_096  # of a table, those that are not used included
 MAX_CELL_VALUES = 1_024  # in one cell of a multi-valued column
+MAX_VECTOR_LENGTH = 4_096
 MAX_ROW_FEATURES = 16_384  # on one libFM or libffm line
 MAX_INDEX = 2**32 - 1  # of a libFM or libffm feature
 MAX_PADDED_SLOTS = 2**28  # of rows that must be in memory together, and are mostly padding

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-FORMATS = ("csv", "parquet", "libfm")
-KINDS = ("category", "hash", "number", "bins", "knots", "value", "date", "multi", "ignore")
+FORMATS = ("csv", "parquet", "jsonl", "libfm")
+KINDS = (
+    *("category", "hash", "number", "bins", "knots", "value"),
+    *("date", "multi", "vector", "ignore"),
+)
 TASKS = ("binary", "regression", "ranking")
 
 
@@ -25,12 +28,18 @@ class Reading:
     header: bool | None = None
     decimal: str | None = None
     day_first: bool | None = None  # whether 01/02/2024 is in February
+    encoding: str | None = None  # of text files; UTF-8 if left out
 
     def __post_init__(self) -> None:
         _check_choice("format", self.format, (None, *FORMATS))
         _check_choice("decimal", self.decimal, (None, ".", ","))
-        if self.separator is not None and len(self.separator) != 1:
-            raise ValueError(f"separator must be one character, not {self.separator!r}")
+        if self.separator is not None and len(self.separator) != 1 and self.separator != "::":
+            raise ValueError(f"separator must be one character or '::', not {self.separator!r}")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except LookupError:
+                raise ValueError(f"there is no text encoding {self.encoding!r}") from None
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,11 @@ class EncodeSettings:
 
     label: str | None = None  # a column's name, or its position from 0
     task: str = "binary"
-    positive: Any = None  # the positive class; by default the one that sorts last
+    positive: Any = None  # the positive class; see `Targets.finish` for the default
     weight: str | None = None
     group: str | None = None
-    columns: dict[str, str] = field(default_factory=dict)  # name -> one of KINDS, or "multi:;"
+    # name -> one of KINDS, "multi:SEPARATOR", or "history:COLUMN" for a list of that column's ids
+    columns: dict[str, str] = field(default_factory=dict)
     min_count: int | None = None  # how often a value must occur to get a row of its own
     max_categories: int = 500_000
     hash_buckets: int = 65_536
@@ -52,7 +62,7 @@ class EncodeSettings:
     def __post_init__(self) -> None:
         _check_choice("task", self.task, TASKS)
         for name, kind in self.columns.items():
-            if not str(kind).startswith("multi:"):
+            if not str(kind).startswith(("multi:", "history:")):
                 _check_choice(f"the kind of column {name!r}", kind, KINDS)
         for name in ("min_count", "max_categories", "hash_buckets", "bins"):
             value = getattr(self, name)

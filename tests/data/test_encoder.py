@@ -23,7 +23,7 @@ def one_column(cells, **settings):
 def test_schema_is_inferred_shown_and_overridden():
     log = {**shop_log(), "row": [f"r{n}" for n in range(120)], "empty": [None] * 120}
     encoder, _ = fitted(log)
-    kinds = ["number", "category", "knots", "date", "date", "date", "multi", "category"]
+    kinds = ["category", "category", "knots", "date", "date", "date", "multi", "category"]
     assert [field.kind for field in encoder.fields] == kinds
     shown = [line.split()[:2] for line in encoder.schema().splitlines()]
     assert ["day.weekday", "date"] in shown and ["row", "ignore"] in shown
@@ -57,8 +57,9 @@ def test_case_tells_ids_apart():
 
 
 def test_frequent_missing_cells_have_their_own_row():
-    encoder, rows = one_column(["a", None, "", "n/a", float("nan")])
+    encoder, rows = one_column(["a", None, "", " ", float("nan")])
     assert names(encoder, rows) == ["a"] + ["(missing)"] * 4
+    assert names(encoder, encoder.encode({"x": "n/a"})) == ["(missing)"]
 
 
 @pytest.mark.parametrize("first", [2**24, 2**53, 2**64])
@@ -103,10 +104,10 @@ def test_integers_are_told_apart_as_quantities_and_ids():
     seconds, user = rng.integers(1000, size=(2, 8000))
     user = user // 4
     logit = (seconds - 500) / 200 + rng.normal(size=250)[user] + user / 200
-    log = {"seconds": seconds, "user": user, "y": rng.logistic(size=8000) < logit}
+    log = {"seconds": seconds, "buyer": user, "y": rng.logistic(size=8000) < logit}
     encoder, _ = fitted(log)
     assert [(field.kind, field.size) for field in encoder.fields] == [("bins", 21), ("number", 251)]
-    rows = encoder.encode({"seconds": [999, 5000], "user": [7, 5000]})
+    rows = encoder.encode({"seconds": [999, 5000], "buyer": [7, 5000]})
     assert rows.ids[0, 0] == rows.ids[1, 0] and names(encoder, rows, 1) == ["7", "(unknown)"]
 
 
@@ -148,7 +149,7 @@ def test_every_form_of_a_moment_has_the_same_fields():
         utc.dt.tz_convert("Etc/GMT+5"),
         utc.dt.tz_convert("Etc/GMT+5").astype(str),
         pa.array(utc.dt.tz_convert("Etc/GMT+5")),
-        [moment.strftime("%m/%d/%Y %I:%M %p") for moment in moments],
+        [moment.strftime("%b %d, %Y %I:%M %p") for moment in moments],
         seconds,
         seconds * 1000,
         seconds / 86_400 + 25_569 + 0.001,
@@ -246,8 +247,8 @@ def test_a_damaged_state_is_refused():
 
 def test_the_description_is_enough_to_encode():
     def id_of(field, key):
-        if key in field["values"]:
-            return field["first_value_id"] + field["values"].index(key)
+        if str(key) in field["values"]:
+            return field["first_value_id"] + field["values"].index(str(key))
         if field["edges"] is not None:
             return 1 + bisect.bisect_right(field["edges"], float(np.float32(key)))
         return field["buckets"] and 1 + zlib.crc32(str(key).encode()) % field["buckets"]
@@ -266,7 +267,7 @@ def test_libfm_and_dicts_need_no_table_library(tmp_path):
     code = (
         "import sys; from iofm_ext.data import prepare; prepare(sys.argv[1]);"
         "prepare({'x': [1, 2], 'y': [0, 1]});"
-        "print({'duckdb', 'pyarrow', 'pandas', 'scipy'} & set(sys.modules))"
+        "print({'pyarrow', 'pandas', 'scipy'} & set(sys.modules))"
     )
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.libfm"], text=True)
     assert output.strip() == "set()"

@@ -1,6 +1,8 @@
 import json
 import math
 import random
+import unicodedata
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -11,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from iofm_ext.data import Encoder, Rows
-from iofm_ext.data.dates import is_date
-from iofm_ext.data.keys import key_of, keys_of_array
+from iofm_ext.data.cells.dates import is_date
+from iofm_ext.data.spelling import all_normalised, normalised, rounded
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 WORDS = st.text("abcXYZ019 ,.-+e/:é\"'\n", max_size=8)
@@ -21,41 +23,79 @@ WORDS = st.text("abcXYZ019 ,.-+e/:é\"'\n", max_size=8)
 @seeded
 @given(st.lists(st.floats() | st.integers(-(2**25), 2**25).map(float)))
 def test_a_float_has_one_key_as_a_scalar_an_array_and_text(numbers):
-    keys = [key_of(number) for number in numbers]
-    assert list(map(repr, keys_of_array(np.array(numbers)))) == list(map(repr, keys))
-    assert [key_of(repr(number)) for number in numbers] == keys
+    keys = [normalised(number) for number in numbers]
+    assert [normalised(repr(number)) for number in numbers] == keys
+    finite = np.isfinite(numbers)
+    assert rounded(np.array(numbers))[finite].tolist() == list(compress(keys, finite))
 
 
 @seeded
 @given(st.floats(-1e5, 1e5, width=32))
 def test_float32_matches_its_text(number):
-    assert key_of(np.float32(number)) == key_of(str(np.float32(number)))
+    assert normalised(np.float32(number)) == normalised(str(np.float32(number)))
 
 
-@seeded
-@given(st.lists(WORDS | st.integers(-(2**70), 2**70), min_size=2, max_size=50))
-def test_round_trip(cells):
-    """Values share an id only if they share a key, and an id's name leads back to it."""
+CODES = st.sampled_from(
+    ["007", "7", "1.10", "1.1", "NA", "", "0e1", "0e2", "$5", "€5", "yes", "1", "Y", "null"]
+)
+
+
+@settings(seeded, max_examples=80)
+@given(
+    st.lists(WORDS | CODES | st.integers(-(2**70), 2**70), max_size=30),
+    st.sampled_from([{}, {"x": "category"}]),
+)
+def test_distinct_codes_never_share_an_id(codes, stated):
+    cells = [*codes, "p", "q", "r", "s"] * 2 + ["p", "q", "r", "s"] * 10
     log = {"x": cells, "y": np.arange(len(cells)) % 2}
-    encoder, rows = fitted(log, columns={"x": "category"})
+    encoder, rows = fitted(log, columns=stated)
     header, arrays = encoder.state()
     loaded = Encoder.from_state(json.loads(json.dumps(header)), arrays)
     assert_same_rows(loaded.encode(log, labelled=True), rows)
-    ids, keys = rows.ids[:, 0].tolist(), list(map(key_of, cells))
-    assert len(set(zip(ids, keys, strict=True))) == len(set(ids)) == len(set(keys))
-    for key, name in zip(keys, names(loaded, rows), strict=True):
-        assert isinstance(key, float) or key_of(name.replace("(missing)", "")) == key
+    if not encoder.multi_valued:
+        texts = [unicodedata.normalize("NFC", str(cell).strip()) for cell in cells]
+        assert names(loaded, rows) == [text or "(missing)" for text in texts]
+
+
+@settings(seeded, max_examples=60)
+@given(st.sets(st.from_regex(r"0{0,2}[17](\.[15]0?)?", fullmatch=True), min_size=2))
+def test_few_numbers_are_codes(codes):
+    cells = sorted(codes) * 20
+    _, rows = fitted({"x": cells, "y": np.arange(len(cells)) // len(codes) % 2})
+    assert len(rows.ids.unique()) == len(codes)
 
 
 def test_fuzz_of_cells():
     rng = random.Random(0)
     pieces = [*"0123456789,.-+ ()$e:/T", "2024", "12", "Jan", "pm", "Z", "\u00a0", "٣", "²", "inf"]
-    for _ in range(20_000):
-        text = "".join(rng.choices(pieces, k=rng.randint(0, 9)))
-        key = key_of(text, rng.choice([None, ".", ","]))
-        assert isinstance(key, str) or math.isfinite(key)
-        assert key_of(str(key)) == key
-        assert not is_date(key) or isinstance(key, str)
+    texts = ["".join(rng.choices(pieces, k=rng.randint(0, 9))) for _ in range(10_000)]
+    for decimal in (None, ","):
+        keys = [normalised(text, decimal) for text in texts]
+        assert all_normalised(texts, decimal) == keys
+        assert all(isinstance(key, str) or math.isfinite(key) for key in keys)
+        assert [normalised(str(key)) for key in keys] == keys
+    assert 0 < sum(map(is_date, texts)) < 1000
+
+
+@pytest.mark.parametrize("kind", [None, "number", "bins", "value", "date", "multi", "vector"])
+def test_fuzz_of_columns_gives_rows_or_a_message(kind):
+    rng = random.Random(0)
+    pieces = [*"0123456789,.-+ [](){}'|^;e:/", "2024", "12", "1,234", "inf", "NA", "1e999", "٣"]
+    for _ in range(60):
+        pattern = rng.choices(pieces, k=rng.randint(1, 7))
+        cells = [
+            "".join(rng.choice(pieces) if rng.random() < 0.2 else p for p in pattern)
+            for _ in range(12)
+        ]
+        try:
+            encoder, rows = fitted(
+                {"x": cells, "z": [1] * 12, "y": [0, 1] * 6}, columns={"x": kind} if kind else {}
+            )
+        except ValueError as error:
+            assert "column 'x'" in str(error)
+        else:
+            assert (rows.ids.numpy() < np.repeat(encoder.field_dims, rows.widths)).all()
+            assert rows.values is None or rows.values.isfinite().all()
 
 
 def random_log(rng, rows):
@@ -69,6 +109,7 @@ def random_log(rng, rows):
         "flag": gappy(lambda: rng.random() < 0.5),
         "day": gappy(lambda: f"2024-0{rng.randint(1, 9)}-1{rng.randint(0, 9)}"),
         "tags": gappy(lambda: "|".join(rng.sample("pqrs", rng.randint(1, 3)))),
+        "vector": gappy(lambda: [rng.randint(-99, 99) / 8 for _ in range(3)]),
         "y": [rng.randrange(2) for _ in range(rows)],
     }
 
@@ -87,6 +128,10 @@ def test_every_route_gives_the_same_rows(tmp_path, seed, size):
     text = write_csv(tmp_path / "log.csv", log)
     polars = pl.read_parquet(tmp_path / "log.parquet")
     records = [dict(zip(log, row, strict=True)) for row in zip(*log.values(), strict=True)]
+    lines = tmp_path / "log.jsonl"  # without nulls, as Spark writes it
+    present = ({k: cell for k, cell in row.items() if cell is not None} for row in records)
+    lines.write_text("".join(json.dumps(row) + "\n" for row in present))
+    assert_same_rows(encoder.encode(lines, labelled=True), rows)
     for route in (plain, typed, text, pd.read_csv(text), tmp_path / "log.parquet", polars, records):
         assert_same_rows(encoder.encode(route, labelled=True), rows)
         assert_same_rows(fitted(route)[1], rows)

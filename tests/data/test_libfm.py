@@ -6,7 +6,9 @@ import pytest
 import scipy.sparse
 from data_helpers import assert_same_rows, fitted, names, write
 
-from iofm_ext.data import Encoder, EncodeSettings, UnknownTally, libfm, open_source, prepare
+from iofm_ext.data import Encoder, EncodeSettings, UnknownTally, open_source, prepare
+from iofm_ext.data.read import libfm
+from iofm_ext.data.read import text as text_files
 
 CLEAN = "1 0:1 3:1 7:1\n-1 1:1 4:1 7:1\n1 2:1 3:1 8:1\n-1 0:1 4:1 8:1\n"
 
@@ -48,7 +50,7 @@ def test_gzip_and_damaged_gzip(file, tmp_path):
     packed.write_bytes(gzip.compress(CLEAN.encode()))
     assert_same_rows(fitted(packed)[1], fitted(file(CLEAN))[1])
     packed.write_bytes(packed.read_bytes()[:-9])
-    with pytest.raises(ValueError, match="damaged gzip"):
+    with pytest.raises(ValueError, match=r"damaged \.gz"):
         fitted(packed)
 
 
@@ -154,7 +156,7 @@ def test_sparse_matrix_equals_its_file(file):
     ids=lambda text: text[:20],
 )
 def test_broken_lines_are_named(file, line, cause, monkeypatch):
-    monkeypatch.setattr(libfm, "_CHUNK_BYTES", 80)
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 80)
     with pytest.raises(ValueError, match=rf"rows\.libfm, line 10\b.*{cause}"):
         fitted(file(f"{CLEAN * 2}\n{line}\n{CLEAN}".replace("\n\n", "\n# note\n")))
 
@@ -206,3 +208,18 @@ def test_fuzz_against_a_plain_parser():
         values = [entry[-1] for row in entries for entry in row]
         assert block.entries.values.tolist() == np.float32(values).tolist()
     assert 300 < accepted < 2700
+
+
+def test_long_query_ids_stay_apart(file):
+    lines = (f"{n % 2} qid:{2**60 + n // 2} {n % 3}:1\n" for n in range(80))
+    assert len(fitted(file("".join(lines)))[1].groups.unique()) == 40
+
+
+def test_a_matrix_must_have_its_width_and_may_be_dense():
+    matrix, labels = scipy.sparse.random(60, 9, 0.3, format="csr", random_state=0), [0, 1] * 30
+    for given, other in ((matrix, matrix.toarray()), (matrix.toarray(), matrix)):
+        encoder = Encoder.from_state(*fitted(open_source(given, labels))[0].state())
+        assert_same_rows(encoder.encode(other), encoder.encode(given))
+        for narrow in (matrix[:, :8], matrix[:, :8].toarray()):
+            with pytest.raises(ValueError, match=r"has 8 .*expect\w+ 9"):
+                encoder.encode(narrow)

@@ -4,8 +4,9 @@ import pytest
 import torch
 from data_helpers import assert_same_rows, fitted
 
-from iofm_ext.data import Rows, fitting, table_features
+from iofm_ext.data import Rows, fitting
 from iofm_ext.data import encoder as encoder_module
+from iofm_ext.data.encode import table as table_features
 from iofm_ext.models import FM
 from iofm_ext.training import TrainSettings, predict_scores
 from iofm_ext.training.batches import Feed
@@ -16,7 +17,11 @@ ROWS, LONG = 3000, 500
 def tagged_log():
     tags = [f"t{n % 7}|t{n % 11}" for n in range(ROWS)]
     tags[1234] = "|".join(f"t{n}" for n in range(LONG))
-    return {"user": [n % 13 for n in range(ROWS)], "tags": tags, "y": [n % 2 for n in range(ROWS)]}
+    return {
+        "visits": [n % 13 for n in range(ROWS)],
+        "tags": tags,
+        "y": [n % 2 for n in range(ROWS)],
+    }
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +41,8 @@ def test_only_its_own_block_is_padded(whole, small_blocks):
     assert_same_rows(Rows.concat(parts), rows)
 
     log = tagged_log()
-    log["user"][2500] = float("inf")
-    with pytest.raises(ValueError, match="row 2501, column 'user'"):
+    log["visits"][2500] = float("inf")
+    with pytest.raises(ValueError, match="row 2501, column 'visits'"):
         encoder.encode(log)
 
 

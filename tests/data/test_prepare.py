@@ -5,7 +5,8 @@ import pytest
 import torch
 from data_helpers import assert_same_rows, fitted, shop_log, write_csv
 
-from iofm_ext.data import EncodeSettings, RowCache, Rows, fitting, frames, prepare, synthetic
+from iofm_ext.data import EncodeSettings, RowCache, Rows, fitting, prepare, synthetic
+from iofm_ext.data.read import frames
 
 
 def test_held_out_rows_are_unseen_seeded_and_stratified():

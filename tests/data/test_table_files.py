@@ -3,14 +3,15 @@ import datetime
 import gzip
 import random
 import re
-import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 from data_helpers import assert_same_rows, fitted, names, shop_log, write, write_csv
 
-from iofm_ext.data import Reading, Rows, open_source, synthetic, table_files
+from iofm_ext.data import Reading, Rows, open_source, synthetic
+from iofm_ext.data.read import delimited
+from iofm_ext.data.read import text as text_files
 
 LOG = shop_log()
 
@@ -41,7 +42,6 @@ TEXT_CHANGES = {
     "single quotes": lambda text: re.sub(r"[^,\n]+", r"'\g<0>'", text),
     "tabs": lambda text: text.replace(",", "\t"),
     "closing separator": lambda text: text.replace("\n", ",\n"),
-    "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "header case": lambda text: text.replace("user_id,device", "User ID,DEVICE"),
     "true and false": lambda text: text.replace("yes", "TRUE").replace("no", "False"),
     "decomposed accent": lambda text: text.replace("é", "e\u0301"),
@@ -68,13 +68,11 @@ def dated(pattern):
     ("column", "respell"),
     [
         ("price", "{:,.2f}".format),
-        ("price", lambda x: f"{x:,.2f}".translate(str.maketrans(",.", ".,"))),
-        ("price", lambda x: f"{x:,.2f} €".translate(str.maketrans(",.-", "\u00a0,\u2212"))),
         ("price", lambda x: f"(${-x})" if x < 0 else f"${x}"),
         ("price", "{:E}".format),
         ("price", lambda x: f"{x:.0%}"),
         ("user_id", float),
-        *[("day", dated(p)) for p in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d-%b-%Y", "%B %d, %Y")],
+        *[("day", dated(p)) for p in ("%d.%m.%Y", "%d-%b-%Y", "%B %d, %Y")],
         *[("day", dated(p)) for p in ("%d.%m.%y", "%d.%m.%y 0:00", "%Y%m%dT000000Z")],
         ("price", lambda x: f"{x:,.2f}".replace(",", "\u2019")),
         ("day", dated("%Y-%m-%dT05:30:00+05:30")),
@@ -86,6 +84,33 @@ def test_other_spellings_of_cells(tmp_path, clean, column, respell):
     log = {**LOG, column: list(map(respell, LOG[column]))}
     path = write_csv(tmp_path / "log.csv", log, delimiter=";", quoting=csv.QUOTE_NONNUMERIC)
     assert_reads_as_clean(path, clean)
+
+
+@pytest.mark.parametrize(
+    ("column", "respell", "setting"),
+    [
+        ("price", lambda x: str(x).replace(".", ","), {"decimal": ","}),
+        ("price", lambda x: f"{x:,.2f}".translate(str.maketrans(",.", ".,")), {"decimal": ","}),
+        (
+            "price",
+            lambda x: f"{x:,.2f} €".translate(str.maketrans(",.-", "\u00a0,\u2212")),
+            {"decimal": ","},
+        ),
+        ("day", dated("%d/%m/%Y"), {"day_first": True}),
+        ("day", dated("%m/%d/%y"), {"day_first": False}),
+    ],
+)
+def test_training_finds_a_convention_and_scoring_must_be_told_of_another(
+    tmp_path, clean, column, respell, setting
+):
+    log = {**LOG, column: list(map(respell, LOG[column]))}
+    path = write_csv(tmp_path / "log.csv", log, delimiter=";")
+    encoder, rows = fitted(path, label="click")
+    assert_same_rows(rows, clean[1])
+    assert_same_rows(encoder.encode(LOG, labelled=True), rows)
+    with pytest.raises(ValueError, match=f"row .*, column '{column}'.*set {min(setting)}"):
+        clean[0].encode(path)
+    assert_same_rows(clean[0].encode(open_source(path, reading=Reading(**setting)), True), rows)
 
 
 def test_gzip_globs_and_odd_paths(tmp_path, clean):
@@ -142,7 +167,6 @@ GOOD = "a,n,y\n" + "p,1,0\nq,2,1\n" * 3
         (GOOD + "p,1,0,\n", "row 7: there are more cells"),
         (GOOD + 'p,1,"0\nq,2,1\nq,2,1\n', "row 7: a quote is not closed"),
         (GOOD + '"p,1,0\nq",2,1\n', "row 7: a quote is not closed"),
-        (GOOD + '"p" q,1,0\n', "line 8: a quoted cell goes on"),
         (GOOD + GOOD, "row 7: this row repeats the header"),
         (GOOD + "Total,9,3\n", "row 7: this looks like a row of totals"),
         (GOOD.replace("\n", "\n,kg,flag\n", 1), "units"),
@@ -185,12 +209,13 @@ def test_options_settle_what_is_ambiguous(tmp_path):
 
 
 def test_streaming_is_lazy_and_in_order(tmp_path, clean, monkeypatch):
-    monkeypatch.setattr(table_files, "block_rows", lambda width: 16)
+    monkeypatch.setattr(delimited, "block_rows", lambda width: 16)
     path = write_csv(tmp_path / "log.csv", LOG)
     parts = list(clean[0].stream(path, labelled=True))
     assert len(parts) == 8
     assert_same_rows(Rows.concat(parts), clean[1])
 
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 1000)
     stream = clean[0].stream(write(path, path.read_text(encoding="utf-8") + "broken,row\n"))
     assert len(next(stream)) == 16
     with pytest.raises(ValueError, match="row 121"):
@@ -217,8 +242,8 @@ def test_fuzz_gives_rows_or_a_message(tmp_path):
 
 
 def test_a_line_end_in_a_cell_far_down_the_file(tmp_path):
-    count = 300_000  # enough for DuckDB to hand over some rows before it meets that cell
-    text = "x,note,y\n" + "".join(f"{n % 7},{'-' * 90},{n % 2}\n" for n in range(count))
+    count = 140_000  # so that some rows are handed over before that cell is met
+    text = "x,note,y\n" + "".join(f"{n % 7},{'-' * 9},{n % 2}\n" for n in range(count))
     encoder, _ = fitted({"x": range(7), "y": [0, 1, 0, 1, 0, 1, 0]})
     rows = encoder.encode(write(tmp_path / "log.csv", text + '3,"two\nlines",1\n'))
     assert rows.ids[:, 0].tolist() == [n % 7 + 1 for n in range(count)] + [4]
@@ -229,10 +254,8 @@ def test_a_line_end_in_a_cell_far_down_the_file(tmp_path):
     [
         ('"p,1,0\n' + "q,2,1\n" * 30_000, "(row 60007|line 60008): .*quote"),
         ("p" * 2**22 + ",1,0\n", "a line of more than"),
-        ('"p",1,0\n"p" q,1,0\n', "line 60009: a quoted cell goes on"),
-        ('5" disk,1,0\n"p,"q,1,0\n', "line 60009: a quoted cell goes on"),
     ],
-    ids=["quote", "line", "after a quote", "after a stray quote"],
+    ids=["quote", "line"],
 )
 def test_the_end_of_a_long_file_is_never_dropped(tmp_path, end, cause):
     with pytest.raises(ValueError, match=cause):
@@ -248,7 +271,7 @@ def test_quotes_far_down_a_tsv_file_stay_text(tmp_path):
 def test_a_gzip_file_that_is_cut_short(tmp_path):
     path = tmp_path / "log.csv.gz"
     path.write_bytes(gzip.compress((GOOD + "p,1,0\n" * 300_000).encode())[:-20])
-    with pytest.raises(ValueError, match="damaged gzip"):
+    with pytest.raises(ValueError, match=r"damaged \.gz"):
         fitted(path)
 
 
@@ -264,11 +287,11 @@ def test_an_empty_row_never_shifts_scores_unnoticed(tmp_path):
     assert len(alone.encode(write(tmp_path / "one.csv", '\na\np\n""\nq\n\n'))) == 3
     with pytest.raises(ValueError, match="row 2: every cell is empty"):
         alone.encode(write(tmp_path / "one.csv", "a\np\n\nq\n"))
-    with pytest.warns(UserWarning, match="row 2 is blank"):
-        assert count("p,\n,\nq,2\n") == 2
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert count("p,\nNA,\n\n,2\n,\n,\n") == 3
+    with pytest.raises(ValueError, match="row 2: every cell is empty"):
+        count("p,1\n,\nq,2\n")
+    assert count("p,\nNA,\n\n,2\n,\n,\n") == 3
+    with pytest.raises(ValueError, match=r"new\.csv, row 4: every cell is empty"):
+        encoder.encode([tmp_path / "new.csv", tmp_path / "log.csv"])
 
 
 @pytest.mark.parametrize(
@@ -294,13 +317,14 @@ def test_a_frame_encodes_as_the_files_that_pandas_saves(tmp_path, cell):
 
 
 def test_a_thousands_point_is_never_taken_for_a_decimal_one(tmp_path):
-    counts = [*range(600), 1234, 2500.5]
-    encoder, rows = fitted({"n": counts, "y": [0, 1] * 301}, columns={"n": "bins"})
+    _, rows = fitted({"n": [*range(600), 1234, 2500.5], "y": [0, 1] * 301}, columns={"n": "bins"})
     head = "n;y\n" + "".join(f"{n};{n % 2}\n" for n in range(600))
     path = write(tmp_path / "log.csv", head + "1.234;0\n2.500,5;1\n")
-    assert_same_rows(encoder.encode(path, labelled=True), rows)
-    with pytest.raises(ValueError, match=r"'1\.234' may have"):
-        encoder.encode(write(path, head + "1.234;0\n"))
+    encoder, found = fitted(path, columns={"n": "bins"})
+    assert_same_rows(found, rows)
+    assert encoder.encode(write(path, "n;y\n1.234;0\n")).ids.equal(rows.ids[600:601])
+    with pytest.raises(ValueError, match=r"row 601, column 'n': '1\.234' may have"):
+        fitted(write(path, head + "1.234;0\n"))
 
     whole, _ = fitted({"n": range(0, 3000, 100), "y": [0, 1] * 15}, columns={"n": "bins"})
     with pytest.raises(ValueError, match=r"row 1, column 'n': '1\.234' may have"):

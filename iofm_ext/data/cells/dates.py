@@ -5,12 +5,14 @@ from __future__ import annotations
 import datetime
 import math
 import re
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from iofm_ext.data.columns import Column
-from iofm_ext.data.keys import INFINITIES, Key, has_digit
+from iofm_ext.data.read.blocks import Column
+from iofm_ext.data.spelling import INFINITIES, Key, has_digit, meaning
 
 PARTS = ("year", "month", "day", "weekday", "hour")
 _DAY = 86_400
@@ -31,11 +33,10 @@ _STAMP = re.compile(
 _ISO_LINES = re.compile(
     r"(?:(?:\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?)?Z?)?\n)*", re.A
 )
-
-
 _COMPACT = re.compile(
     r"((?:19|20)\d\d)(\d\d)(\d\d)(?:[T_ ]?(\d\d):?(\d\d)(?::?\d\d)?(Z|[-+]\d\d:?\d\d)?)?", re.A
 )
+_HOURLY = re.compile(r"(?:19|20)\d{8}")
 
 
 def _stamp(key: Key) -> re.Match[str] | None:
@@ -47,9 +48,18 @@ def _stamp(key: Key) -> re.Match[str] | None:
     return _STAMP.fullmatch(text) if text else None
 
 
-def is_date(key: Key) -> bool:
+def is_stamp(digits: str) -> bool:
+    """Whether digits spell a year, a month, a day and perhaps a time."""
+    return digits.isdigit() and is_date(_with_minutes(digits))
+
+
+def _with_minutes(digits: str) -> str:
+    return digits + "00" if _HOURLY.fullmatch(digits) else digits
+
+
+def is_date(text: str) -> bool:
     """Whether text is a date or a time of day, in either order of day and month."""
-    match = _stamp(key) if isinstance(key, str) else None
+    match = _stamp(text)
     if match is None or (match["mark"] in (".", " ") and _is_version(match)):
         return False
     return not (math.isnan(_seconds(match, True)) and math.isnan(_seconds(match, False)))
@@ -99,12 +109,9 @@ def _seconds(match: re.Match[str], day_first: bool) -> float:
     return seconds
 
 
-def _number_seconds(number: float, cell: object) -> float:
+def _number_seconds(number: float) -> float:
     """A spreadsheet's day number, or seconds to nanoseconds since 1970."""
     if 0 < number < 100_000:
-        with suppress(ValueError):  # the key is rounded to float32, which is minutes here
-            exact = float(str(cell).replace(",", "."))
-            number = exact if abs(exact - number) < 1 else number
         return round((number - _SPREADSHEET_EPOCH) * _DAY)
     for per_second in (1, 10**3, 10**6, 10**9):
         if abs(number) < 1e10 * per_second:
@@ -112,43 +119,51 @@ def _number_seconds(number: float, cell: object) -> float:
     return math.nan
 
 
-def _learn_order(column: Column, matches: list[re.Match[str] | None], usual: bool | None) -> bool:
-    """Whether the day comes first, by the column's own evidence or else as `usual`."""
-    unclear = {n: match for n, match in enumerate(matches) if match and _order_matters(match)}
-    spelling = column.spelling
-    for match in unclear.values():
-        if spelling.day_first is None and max(int(match["a"]), int(match["b"])) > 12:
-            spelling.day_first = int(match["a"]) > 12
-    if spelling.day_first is not None:
-        return spelling.day_first
-    if all(match["mark"].startswith(".") for match in unclear.values()):
-        return True  # nobody writes month.day.year
-    if usual is None:
-        raise column.error(min(unclear), "may have the day or the month first: set day_first")
-    return usual
+def day_first_of(cells: Iterable[Any]) -> bool | None:
+    """Whether the day comes first, if a number above 12 shows it."""
+    for match in (_stamp(cell.strip()) for cell in cells if isinstance(cell, str)):
+        if match and _order_matters(match) and max(int(match["a"]), int(match["b"])) > 12:
+            return int(match["a"]) > 12
+    return None
 
 
-def seconds_of(column: Column, usual_day_first: bool | None) -> np.ndarray:
-    """The moment of each value, in UTC if it has an offset; NaN if it is missing or a word."""
-    keys = column.keys
-    if len(keys) > 8 and (seconds := _iso_seconds(keys)) is not None:
+@dataclass(frozen=True)
+class Date:
+    day_first: bool | None = None  # None where training had no date that needs it
+    decimal: str | None = None  # of a spreadsheet's day numbers
+    digits: str | None = None  # how whole numbers spell a moment, if not as a count or as YYYYMMDD
+
+    def seconds(self, column: Column) -> np.ndarray:
+        """The moment of each value, in UTC if it has an offset; NaN if it is missing or a word."""
+        reading = column.place.reading
+        cells, decimal = column.cells, reading.decimal or self.decimal
+        if len(cells) > 8 and not self.digits and (seconds := _iso_seconds(cells)) is not None:
+            return seconds
+        day_first = self.day_first if reading.day_first is None else reading.day_first
+        seconds = np.full(len(cells), np.nan)
+        for position, cell in enumerate(cells):
+            key = meaning(cell, decimal)
+            if self.digits and type(key) is int:
+                key = _with_minutes("20" * (self.digits == "YYMMDDHH") + str(key))
+            if match := _stamp(key):
+                order = day_first
+                if order is None and _order_matters(match):  # nobody writes month.day.year
+                    order = day_first_of([match[0]]) if match["mark"][0] != "." else True
+                    if order is None:
+                        problem = "may have the day or the month first: set day_first"
+                        raise column.error(position, problem)
+                seconds[position] = _seconds(match, bool(order))
+            elif not isinstance(key, str):
+                seconds[position] = _number_seconds(key)
+            if math.isnan(seconds[position]) and (has_digit(key) or key in INFINITIES):
+                advice = ": set day_first" if is_date(str(key)) else ""
+                raise column.error(position, f"is not a date like the others{advice}")
         return seconds
-    matches = list(map(_stamp, keys))
-    day_first = _learn_order(column, matches, usual_day_first)
-    seconds = np.full(len(keys), np.nan)
-    for position, (key, match) in enumerate(zip(keys, matches, strict=True)):
-        if match:
-            seconds[position] = _seconds(match, day_first)
-        elif not isinstance(key, str):
-            seconds[position] = _number_seconds(key, column.raw(position))
-        if math.isnan(seconds[position]) and (has_digit(key) or key in INFINITIES):
-            raise column.error(position, "is not a date like the others")
-    return seconds
 
 
-def _iso_seconds(keys: list[Key]) -> np.ndarray | None:
-    """NumPy's parser, which is many times quicker, for keys that are all in its format."""
-    text = "\n".join(map(str, keys)) + "\n"
+def _iso_seconds(keys: Sequence[Any]) -> np.ndarray | None:
+    """NumPy's parser, which is many times quicker, for cells that are all in its format."""
+    text = "\n".join("" if key is None else str(key) for key in keys) + "\n"
     if not _ISO_LINES.fullmatch(text) or text.count("\n") != len(keys):
         return None
     try:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from iofm_ext.data.columns import Block, Entries, positions_within
-from iofm_ext.data.features import UNKNOWN, UNKNOWN_NAME, Field, Slots, State
-from iofm_ext.data.libfm import read_field_groups
+from iofm_ext.data.encode.features import UNKNOWN, UNKNOWN_NAME, Field, Slots, State
 from iofm_ext.data.limits import MAX_FIELDS, MAX_INDEX, check_fields
+from iofm_ext.data.read.blocks import Block, Entries, positions_within
+from iofm_ext.data.read.libfm import read_field_groups
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.data.settings import EncodeSettings
 
@@ -37,6 +37,7 @@ class SparseFeatures:
         self.layout: str = header.get("layout", "")
         self.has_values: bool = header.get("has_values", False)
         self.multi_valued: bool = header.get("multi_valued", False)
+        self.width: int | None = header.get("width")  # of the matrix that it was trained on
         empty = np.empty(0, np.int64)
         arrays = [state[1][name] if state else empty for name in _ARRAYS]
         self.keys, self.field_of, self.id_of, self.scales, self.field_numbers = arrays
@@ -51,7 +52,8 @@ class SparseFeatures:
         return self.layout == "none"
 
     def state(self) -> State:
-        header = {name: getattr(self, name) for name in ("layout", "has_values", "multi_valued")}
+        names = ("layout", "has_values", "multi_valued", "width")
+        header = {name: getattr(self, name) for name in names}
         return header, {name: getattr(self, name) for name in _ARRAYS}
 
     def _entries(self, block: Block) -> tuple[Entries, np.ndarray]:
@@ -59,6 +61,12 @@ class SparseFeatures:
         entries = block.entries
         if entries is None:
             raise ValueError(f"{block.place.origin} is a table, but the model takes libFM rows")
+        if not self.fields:
+            self.width = entries.width
+        if self.width and entries.width and entries.width != self.width:
+            raise ValueError(
+                f"X has {entries.width} features, but the model is expecting {self.width} features as input"
+            )
         if len(entries.indexes):
             form = "libFM" if entries.fields is None else "libffm"
             self.layout = self.layout or form

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import pyarrow as pa
 
-from iofm_ext.data.columns import Cells, factorised
+from iofm_ext.data.read.blocks import Cells, factorised
+
+MOST_BLOCK_BYTES = 2**27
 
 
 def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
@@ -13,6 +17,9 @@ def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
+    is_list = pa.types.is_nested(array.type) and hasattr(array.type, "value_type")
+    if is_list and pa.types.is_floating(array.type.value_type):  # no object for each number
+        return list(array.to_numpy(zero_copy_only=False)), None
     if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
         return array.to_pylist(), None
     if pa.types.is_timestamp(array.type):  # in UTC, and without a Python object for each
@@ -27,3 +34,18 @@ def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
     encoded = array.dictionary_encode(null_encoding="encode")
     # Unlike to_numpy, DLPack does not import pandas.
     return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
+
+
+def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """`rows` at a time unless they are very long, so that blocks are alike in every format."""
+    waiting: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        waiting.append(table)
+        size += table.get_total_buffer_size()
+        while sum(map(len, waiting)) >= rows or size > MOST_BLOCK_BYTES:
+            joined = pa.concat_tables(waiting)
+            yield joined[:rows]
+            waiting, size = [joined[rows:]], 0
+    if sum(map(len, waiting)):
+        yield pa.concat_tables(waiting)

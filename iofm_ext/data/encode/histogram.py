@@ -10,6 +10,7 @@ _MOST_POINTS = 2**17
 _COARSE_POINTS = 2**13
 _CERTAIN = 3.5  # standard errors
 _OUTLIERS = 0.002
+_FEWEST_FOR_A_RATIO = 20  # rows
 _FEWEST_BINS = 8  # in which a trend can be told from chance
 
 
@@ -53,13 +54,6 @@ class Histogram:
         ranks = np.linspace(_OUTLIERS, 1 - _OUTLIERS, segments + 1) * self.counts.sum()
         return np.unique(self.points[np.searchsorted(self.counts.cumsum(), ranks)]).tolist()  # type: ignore[no-any-return]
 
-    def mean_and_deviation(self) -> tuple[float, float]:
-        if not len(self.points):
-            return 0.0, 1.0
-        mean = np.average(self.points, weights=self.counts)
-        variance = np.average((self.points - mean) ** 2, weights=self.counts)
-        return float(mean), math.sqrt(variance) or 1.0
-
     def is_quantity(self) -> bool:
         """Whether the label follows the size of these numbers, and not also their identity.
 
@@ -92,7 +86,18 @@ class Histogram:
         return bool(
             trend > max(_CERTAIN * math.sqrt(len(starts)), 0.3 * between)
             and within < _CERTAIN * math.sqrt(2 * freedom.sum()) + 0.1 * between
+            and not self._is_ragged()
         )
+
+    def _is_ragged(self) -> bool:
+        """Whether most numbers are far more or less frequent than their neighbours, as ids are."""
+        first, second = self.counts[:-1], self.counts[1:]
+        larger, smaller = np.maximum(first, second), np.minimum(first, second)
+        adjacent = np.diff(self.points) == 1
+        # Round numbers are favoured in quantities too.
+        adjacent &= (self.points[:-1] % 5 != 0) & (self.points[1:] % 5 != 0)
+        judged = adjacent & (larger >= _FEWEST_FOR_A_RATIO)
+        return judged.sum() >= 2 * _FEWEST_BINS and np.median((larger / smaller)[judged]) > 2.5
 
 
 def _quantile_starts(counts: np.ndarray, bins: int) -> np.ndarray:

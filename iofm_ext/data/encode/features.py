@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from iofm_ext.data.columns import Block
+from iofm_ext.data.read.blocks import Block
 
 UNKNOWN = 0  # the id, in every field, of values that have no other
 UNKNOWN_NAME = "(unknown)"
@@ -25,6 +26,12 @@ class Field:
     kind: str
     size: int  # its ids are 0 to size - 1
     first_known: int = 1  # lower ids stand for values that were rare in training, or not there
+    shares: int | None = None  # the field whose ids and table this one uses
+
+
+def packed(document: Any) -> np.ndarray:
+    """JSON as an array: vocabularies can be far larger than a file's header may be."""
+    return np.frombuffer(bytearray(json.dumps(document), "ascii"), np.uint8)
 
 
 class Features(Protocol):

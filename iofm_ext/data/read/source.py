@@ -6,11 +6,11 @@ import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from iofm_ext.data.columns import Block
 from iofm_ext.data.limits import check_columns
+from iofm_ext.data.read.blocks import Block, Cells, Column, Place
 
 _LABEL_NAMES = ("label", "click", "clicked", "target", "y")
 
@@ -25,6 +25,9 @@ class Request:
     partial: bool = False  # whether it may lack columns too
     layouts: Sequence[Sequence[str]] = ()  # possible names for columns that have only positions
     named: bool = False  # whether a file must have a header
+    kept: Sequence[str] = ()  # columns of a file to hand over as they were written
+    entries: bool = False  # whether an array is wanted as a sparse matrix
+    heads: bool = False  # whether the first block of each file will do
 
 
 class Source(ABC):
@@ -118,6 +121,22 @@ class Header:
             missing = ", ".join(repr(name) for name in found if name not in columns)
             raise ValueError(f"{self.origin} has no column {missing}; {self._list}")
         return columns, roles
+
+    def block(
+        self,
+        size: int,
+        place: Place,
+        cells: Mapping[int, Cells],
+        columns: dict[str, int],
+        roles: dict[str, int],
+    ) -> Block:
+        """From the cells at the positions that `select` gave."""
+        names = self.names
+        block = Block(size, place, layout=names, named=self.named)
+        block.columns = {name: Column(names[n], *cells[n], place) for name, n in columns.items()}
+        for role, n in roles.items():
+            block.roles[role], block.role_names[role] = Column(names[n], *cells[n], place), names[n]
+        return block
 
     def _label_position(self, request: Request) -> int:
         unused = [n for n, name in enumerate(self.names) if name not in (request.columns or ())]

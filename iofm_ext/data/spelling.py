@@ -1,6 +1,7 @@
-"""The one spelling of a cell's value, whichever reader or program it came through.
+"""What a cell says, however it is spelt: `12`, `"012"` and `"1.2e1"` say 12, and `"yes"` says 1.
 
-`12`, `12.0`, `" 12"` and `"1.2e1"` have the key 12; `True`, `"yes"` and `"TRUE"` have the key 1.
+Ids come from exact text. This is for quantities, for values that training never saw, and for
+models of format 1, which stored and hashed `normalised` keys: what that returns must not change.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import numbers
 import re
 import struct
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -23,15 +24,15 @@ MISSING = ""
 INFINITIES = ("inf", "-inf")
 SEQUENCES = (list, tuple, set, frozenset, np.ndarray)
 # Below this size a fraction is rounded to float32, so that a float32 column matches its text.
-ROUNDED_BELOW = 2.0**20
+_ROUNDED_BELOW = 2.0**20
 
 # What pandas reads as missing must be missing in a file too; so are a spreadsheet's error values.
-MISSING_WORDS = (
+_MISSING_WORDS = (
     *("", "NA", "N/A", "N/a", "n/a", "n.a.", "<NA>", "NaN", "nan", "NAN", "-NaN", "-nan", "NaT"),
     *("NULL", "null", "Null", "None", "\\N", "#N/A", "#N/A N/A", "#NA", "1.#IND", "-1.#IND"),
     *("1.#QNAN", "-1.#QNAN", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"),
 )
-_MISSING_WORDS = frozenset(MISSING_WORDS)
+MISSING_WORDS = frozenset(_MISSING_WORDS)
 _WORDS: dict[str, Key] = {
     **{"yes": 1, "no": 0, "true": 1, "false": 0},
     **{
@@ -44,6 +45,14 @@ _SPECIAL = frozenset(word.lower() for word in (*MISSING_WORDS, *_WORDS))
 _INITIALS_OF_WORDS = frozenset(case(word[:1]) for word in _SPECIAL for case in (str, str.upper))
 _INITIALS: dict[Key, Key] = {"y": 1, "t": 1, "n": 0, "f": 0}
 _MOST_DIGITS = 40
+_CLASSES = np.array(  # of bytes: 1 a digit, 2 a letter that no number has, 4 anything special
+    [
+        0 if c in "eE\n" else 1 if c.isdigit() else 2 if c.isalpha() or c == "_" else 4
+        for c in map(chr, range(128))
+    ]
+    + [4] * 128,
+    np.uint8,
+)
 _FLOAT32 = struct.Struct("f")
 
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -53,11 +62,36 @@ _DRESSED = re.compile(r"([-+(]?)[$€£¥]? ?(-?)(\.?\d[\d.,'\u2019 eE+-]*?) ?[$
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _DURATION = re.compile(r"(-?\d+) days?,? \+?(\d+):(\d\d):(\d\d(?:\.\d+)?)")  # as pandas saves one
 AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
-POINT_IN_DOUBT = "may have a decimal point or a thousands point: set decimal to '.' or ','"
 
 
-def key_of(value: Any, decimal: str | None = None) -> Key:
-    """The key of a cell. `decimal` is the decimal mark of text, where it is known."""
+def normalised(value: Any, decimal: str | None = None) -> Key:
+    """`meaning`, with fractions as `rounded` leaves them."""
+    key = meaning(value, decimal)
+    if type(key) is float and -_ROUNDED_BELOW < key < _ROUNDED_BELOW:
+        return _number_key(*_FLOAT32.unpack(_FLOAT32.pack(key)))
+    return key
+
+
+def all_normalised(cells: Sequence[Any], decimal: str | None) -> list[Key]:
+    """The same in bulk. Most ids, such as u17 or 68fd1e64, are seen at once to stay as they are."""
+    keys, odd = list(cells), range(len(cells))
+    if len(cells) > 64 and set(map(type, cells)) == {str}:
+        data = np.frombuffer("\n".join(["", *cells]).encode(errors="replace"), np.uint8)
+        if len(starts := np.flatnonzero(data == ord("\n"))) == len(cells):
+            odd = np.flatnonzero(np.bitwise_or.reduceat(_CLASSES[data], starts) != 3).tolist()
+    for position in odd:
+        keys[position] = normalised(keys[position], decimal)
+    return keys
+
+
+def rounded(numbers: np.ndarray) -> np.ndarray:
+    small = np.abs(numbers) < _ROUNDED_BELOW
+    numbers[small] = numbers[small].astype(np.float32)
+    return numbers
+
+
+def meaning(value: Any, decimal: str | None = None) -> Key:
+    """A number, MISSING or other text. `decimal` is the decimal mark of text, if it is known."""
     if isinstance(value, str):
         if value.isalnum() and value.isascii():  # nearly all cells: spare them the rest
             if value.isdigit():
@@ -76,23 +110,8 @@ def key_of(value: Any, decimal: str | None = None) -> Key:
     return _object_key(value)
 
 
-def keys_of_array(array: np.ndarray) -> list[Key]:
-    """`key_of` for each element of a numeric array, in bulk."""
-    if array.dtype.kind in "iu":
-        return array.tolist()  # type: ignore[no-any-return]
-    exact = array.astype(np.float64)
-    fraction = (np.abs(exact) < ROUNDED_BELOW) & (exact != np.rint(exact))
-    exact[fraction] = exact[fraction].astype(np.float32)
-    keys = exact.tolist()
-    for position in np.flatnonzero(~fraction | (exact == np.rint(exact))).tolist():
-        keys[position] = _number_key(keys[position])
-    return keys  # type: ignore[no-any-return]
-
-
 def _number_key(number: float) -> Key:
-    if -ROUNDED_BELOW < number < ROUNDED_BELOW:
-        (number,) = _FLOAT32.unpack(_FLOAT32.pack(number))
-    elif not math.isfinite(number):
+    if not math.isfinite(number):
         return MISSING if math.isnan(number) else str(number)
     return int(number) if number.is_integer() and abs(number) < 10.0**_MOST_DIGITS else number
 
@@ -101,7 +120,7 @@ def _text_key(text: str, decimal: str | None) -> Key:
     text = text.strip()
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
-    if text in _MISSING_WORDS:
+    if text in MISSING_WORDS:
         return MISSING
     if len(text) > _MOST_DIGITS:
         return text
@@ -112,7 +131,7 @@ def _text_key(text: str, decimal: str | None) -> Key:
     if dressed := _DRESSED.fullmatch(text):
         before, inner, digits, after = dressed.groups()
         sign = "-" if inner or after or before in ("-", "(") else ""
-        readings = _readings(digits) if (before == "(") == (after == ")") else {}
+        readings = readings_of(digits) if (before == "(") == (after == ")") else {}
         scale = "e-2" if "%" in text and "e" not in digits.lower() else ""
         if len(set(readings.values())) == 1:
             return _parsed(sign + readings.popitem()[1] + scale)
@@ -126,7 +145,7 @@ def _text_key(text: str, decimal: str | None) -> Key:
     return _WORDS.get(text.lower(), text)
 
 
-def _readings(digits: str) -> dict[str | None, str]:
+def readings_of(digits: str) -> dict[str | None, str]:
     """The plain spelling of a number under each decimal mark that it allows."""
     readings: dict[str | None, str] = {}
     if _WITH_POINT.fullmatch(digits):
@@ -151,29 +170,30 @@ def _object_key(value: Any) -> Key:
     if isinstance(value, (numbers.Integral, np.bool_)):
         return int(value)
     if isinstance(value, SEQUENCES):
-        return "|".join(str(key_of(item)) for item in value)
+        return "|".join(str(normalised(item)) for item in value)
     if isinstance(value, bytes):
-        return key_of(value.decode(errors="backslashreplace"))
+        return meaning(value.decode(errors="backslashreplace"))
     if isinstance(value, (dict, complex)):
         raise TypeError(f"a cell must be a string, a number, a date or a list, not {value!r}")
     if isinstance(value, datetime.datetime) and value.tzinfo is not None:
         value = value.astimezone(datetime.timezone.utc).replace(tzinfo=None)
-    return key_of(str(value))
+    return meaning(str(value))
+
+
+def marks_of(text: str) -> set[str | None]:
+    """The decimal marks under which text is a number."""
+    short = len(text) <= _MOST_DIGITS
+    dressed = short and _DRESSED.fullmatch(
+        unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    )
+    return set(readings_of(dressed[3])) if dressed else set()
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
     """The decimal mark of a column of numbers, if its cells show one and only one."""
-    marks: set[str | None] = set()
-    numeric = other = 0
-    for cell in cells:
-        text = unicodedata.normalize("NFKC", cell).strip()
-        dressed = _DRESSED.fullmatch(text) if len(text) <= _MOST_DIGITS else None
-        readings = _readings(dressed[3]) if dressed else {}
-        numeric += bool(readings)
-        other += not readings and text not in _MISSING_WORDS
-        if len(readings) == 1:
-            marks.update(readings)
-    return marks.pop() if len(marks) == 1 and numeric > 4 * other else None
+    marks = [marks_of(cell) for cell in cells if cell not in MISSING_WORDS]
+    shown = {mark for allowed in marks if len(allowed) == 1 for mark in allowed}
+    return shown.pop() if len(shown) == 1 and 5 * marks.count(set()) < len(marks) else None
 
 
 def is_number(key: Key) -> bool:
@@ -191,10 +211,3 @@ def loose_key(key: Key) -> Key:
         return key
     text = key.casefold().removesuffix(".").replace("\u2019", "'").replace("\u2013", "-")
     return _INITIALS.get(text, _WORDS.get(text, text))
-
-
-def key_text(key: Key) -> str:
-    """A key as a person reads it."""
-    if isinstance(key, float):
-        return f"{key:.7g}"
-    return "(missing)" if key == MISSING else str(key)

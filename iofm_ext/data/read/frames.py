@@ -8,24 +8,22 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from iofm_ext.data.columns import (
+from iofm_ext.data.limits import MAX_INDEX, MAX_ROW_FEATURES
+from iofm_ext.data.read.blocks import (
     FEW_ROWS,
     Block,
     Cells,
-    Column,
     Entries,
     Place,
-    Spelling,
     factorised,
 )
-from iofm_ext.data.limits import MAX_INDEX, MAX_ROW_FEATURES
+from iofm_ext.data.read.source import Header, Request, Source, block_rows, positional_names
 from iofm_ext.data.settings import Reading
-from iofm_ext.data.source import Header, Request, Source, block_rows, positional_names
 
 _ORIGIN = "the data"
 _ARROW_ROWS = 4_096  # from here on a polars column is quicker to read through Arrow
@@ -57,7 +55,7 @@ def cells_of(series: Any, start: int, stop: int) -> Cells:
 
 
 def _arrow_cells(array: Any) -> Cells:
-    from iofm_ext.data.arrow import arrow_cells
+    from iofm_ext.data.read.arrow import arrow_cells
 
     return arrow_cells(array)
 
@@ -70,7 +68,7 @@ def _pandas_cells(series: Any) -> Cells:
     dtype = series.dtype
     if dtype.kind == "M":
         return factorised(series.to_numpy("datetime64[s]"))
-    if isinstance(dtype, np.dtype) and dtype.kind in "iufbm":
+    if isinstance(dtype, np.dtype) and dtype.kind in "iufbmO":
         return factorised(series.to_numpy())
     if dtype.name in ("str", "string") and getattr(dtype, "storage", None) == "pyarrow":
         return _arrow_cells(series.array.__arrow_array__())
@@ -81,8 +79,8 @@ def _pandas_cells(series: Any) -> Cells:
     return np.asarray(values.astype(object)).tolist(), codes.astype(np.int32)
 
 
-def as_series(data: Any, what: str) -> Any:
-    """Something that `cells_of` takes."""
+def as_series(data: Any, what: str, vectors: bool = False) -> Any:
+    """Something that `cells_of` takes. With `vectors`, a matrix has one in each row."""
     if (
         library_of(data) in ("pandas", "polars", "pyarrow")
         and len(getattr(data, "shape", "1")) == 1
@@ -91,6 +89,8 @@ def as_series(data: Any, what: str) -> Any:
     if isinstance(data, (list, tuple)):
         return data
     array = np.asarray(data)
+    if vectors and array.ndim == 2 and array.shape[1] > 1:
+        return array
     if array.ndim == 0 or array.size != len(array):
         raise ValueError(f"{what} must have one value for each row, not the shape {array.shape}")
     return array.reshape(-1)
@@ -150,7 +150,7 @@ def _table_of_columns(data: Mapping[Any, Any]) -> _Table:
     if any(map(_is_single, data.values())):
         cells = [[value] for value in data.values()]
     else:
-        cells = [as_series(value, f"column {name!r}") for name, value in data.items()]
+        cells = [as_series(value, f"column {name!r}", True) for name, value in data.items()]
         for name, series in zip(names, cells, strict=True):
             if len(series) != len(cells[0]):
                 raise ValueError(
@@ -168,34 +168,32 @@ def _name_of(name: Any) -> str:
 class Frame(Source):
     def __init__(self, data: Any, reading: Reading) -> None:
         self._table = _table_of(data)
-        self._reading = reading
+        self._reading = replace(reading, separator=None) if reading.separator else reading
 
     def estimate_rows(self) -> int:
         return self._table.size
 
     def blocks(self, request: Request) -> Iterator[Block]:
         table, named = self._table, self._table.names is not None
+        if request.entries and not named:
+            from scipy.sparse import csr_array
+
+            matrix = np.array([table.series(n) for n in range(table.width)], np.float64).T
+            yield from SparseMatrix(csr_array(matrix)).blocks(request)
+            return
         names = (
             positional_names(table.width, request)
             if table.names is None
             else list(map(_name_of, table.names))
         )
-        columns, roles = Header(names, _ORIGIN, named).select(request)
-        used = {
-            position: (
-                table.series(position),
-                Spelling(self._reading.decimal, self._reading.day_first),
-            )
-            for position in (*columns.values(), *roles.values())
-        }
+        header = Header(names, _ORIGIN, named)
+        columns, roles = header.select(request)
+        used = {n: table.series(n) for n in (*columns.values(), *roles.values())}
         step = block_rows(table.width)
         for start in range(0, table.size, step):
-            stop, place = min(start + step, table.size), Place(_ORIGIN, start)
-            read = {
-                position: Column(names[position], *cells_of(series, start, stop), place, spelling)
-                for position, (series, spelling) in used.items()
-            }
-            yield Block.of_table(stop - start, place, read, columns, roles, names, named)
+            stop, place = min(start + step, table.size), Place(_ORIGIN, start, None, self._reading)
+            cells = {n: cells_of(series, start, stop) for n, series in used.items()}
+            yield header.block(stop - start, place, cells, columns, roles)
 
 
 class SparseMatrix(Source):
@@ -210,6 +208,21 @@ class SparseMatrix(Source):
         return int(self._matrix.shape[0])
 
     def blocks(self, request: Request) -> Iterator[Block]:
+        if request.columns:  # the model was trained on an array
+            return self._dense_blocks(request)
+        return self._sparse_blocks()
+
+    def _dense_blocks(self, request: Request) -> Iterator[Block]:
+        positional_names(self._matrix.shape[1], request)  # refuses another width
+        step = block_rows(self._matrix.shape[1])
+        for start in range(0, self._matrix.shape[0], step):
+            for block in Frame(self._matrix[start : start + step].toarray(), Reading()).blocks(
+                request
+            ):
+                block.place.first_row += start
+                yield block
+
+    def _sparse_blocks(self) -> Iterator[Block]:
         longest = int(np.diff(self._matrix.indptr).max(initial=1))
         if longest > MAX_ROW_FEATURES:
             raise ValueError(f"a row may have at most {MAX_ROW_FEATURES:,} features")
@@ -225,5 +238,5 @@ class SparseMatrix(Source):
                     f"{where}, column {part.indices[at]}: the value is NaN or infinite"
                 )
             lengths, indexes = np.diff(part.indptr).astype(np.int64), part.indices.astype(np.int64)
-            entries = Entries(lengths, indexes, part.data.astype(np.float32))
+            entries = Entries(lengths, indexes, part.data.astype(np.float32), width=part.shape[1])
             yield Block(len(lengths), place, entries=entries)

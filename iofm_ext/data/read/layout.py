@@ -2,101 +2,69 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections import Counter
-from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
-from iofm_ext.data.keys import AMBIGUOUS, MISSING, POINT_IN_DOUBT, decimal_mark, is_number, key_of
 from iofm_ext.data.limits import check_columns
-from iofm_ext.data.quotes import text_after_quote, unquoted
+from iofm_ext.data.read.source import Request, plain_name, positional_names
+from iofm_ext.data.read.tokens import Dialect, unquoted
 from iofm_ext.data.settings import Reading
-from iofm_ext.data.source import Request, plain_name, positional_names
+from iofm_ext.data.spelling import MISSING, is_number, meaning
 
+_SEPARATORS = ("\x01", "\t", ";", ",", "::", "|")
 _HEAD_ROWS = 500
 _MOST_TITLE_ROWS = 30
 
 
 @dataclass
 class Layout:
-    separator: str
-    quote: str  # "" if quotes are ordinary characters
+    dialect: Dialect
     skip: int  # rows before the data, the header included, but not empty lines
     names: list[str]  # one for each cell of a row
     named: bool  # whether they come from a header
-    decimals: list[str | None]
-    leftover_quotes: str  # the marks that may still surround a cell that DuckDB has read
 
 
 def find_layout(head: str, path: str, reading: Reading, request: Request) -> Layout:
-    separator = reading.separator or _separator(head)
-    quote = '"'
-    check_columns(max(map(len, _rows(head, separator, quote, _MOST_TITLE_ROWS)), default=0), path)
-    if line := text_after_quote(path, separator):
-        if separator != "\t":
-            raise ValueError(f"{path}, line {line}: a quoted cell goes on after its closing quote")
-        quote = ""  # in a TSV file a quote is often just a character: "Weird Al" Yankovic
-    rows = _rows(head, separator, quote, _HEAD_ROWS)
+    head = "\n".join(head.split("\n", _HEAD_ROWS)[:_HEAD_ROWS]) + "\n"
+    dialect = Dialect.of(reading.separator or _separator(head), head)
+    check_columns(max(dialect.widths(head), default=0), path)
+    rows = dialect.rows(head)
     if not any(map(any, rows)):
-        raise ValueError(f"{path} is empty")
+        raise ValueError(
+            f"{path} is empty" if not head.count('"') % 2 else f"{path}: a quote is not closed"
+        )
     skip, width, names = _find_table(rows, path, reading, request)
-    data = [row for row in rows[skip:] if len(row) == width]
-    named = names is not None
     if names is None:
         expected = {len(layout) for layout in request.layouts}
-        closed = width not in expected and width - 1 in expected and not any(r[-1] for r in data)
-        names = positional_names(width - closed, request) + [""] * closed
-    columns = [set(cells) for cells in zip(*data, strict=True)] or [set()] * width
-    decimals = [reading.decimal or mark for mark in _decimals(columns)]
-    for name, cells, decimal in zip(names, columns, decimals, strict=True):
-        if decimal is None:
-            _check_thousands_point(cells, separator, f"{path}, column {name!r}")
-    single = all(unquoted(name, "'") != name for name in names if name)
-    if single:
-        names = [unquoted(name, "'") for name in names]
-    skip = sum(map(bool, rows[:skip]))
-    return Layout(separator, quote, skip, names, named, decimals, quote + "'" * single)
-
-
-def _rows(head: str, separator: str, quote: str, count: int) -> list[list[str]]:
-    reader = csv.reader(
-        io.StringIO(head),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
-        skipinitialspace=separator != " ",
-    )
-    rows: list[list[str]] = []
-    with suppress(csv.Error):  # a very long cell; the rows before it will do
-        rows.extend([cell.strip() for cell in row] for row in islice(reader, count))
-    return rows
+        filled = any(row[-1] for row in rows[skip:] if len(row) == width)
+        closed = width not in expected and width - 1 in expected and not filled
+        return Layout(
+            dialect, skip, positional_names(width - closed, request) + [""] * closed, False
+        )
+    if all(unquoted(name, "'") != name for name in names if name):
+        names, dialect.leftover = [unquoted(name, "'") for name in names], dialect.leftover + "'"
+    return Layout(dialect, skip, names, True)
 
 
 def _separator(head: str) -> str:
-    """The one that gives the most rows the same number of cells.
-
-    DuckDB's sniffer is not used: once told to allow for titles and mixed line ends, it takes a
-    file of quoted cells and semicolons for a single column.
-    """
+    """The one that gives the most rows the same number of cells."""
 
     def agreement(separator: str) -> float:
-        widths = [len(row) for row in _rows(head, separator, '"', 100) if any(row)]
+        widths = Dialect.of(separator, head).widths(head)[:100]
         wide = Counter(width for width in widths if width > 1)
         return max(wide.values(), default=0) / max(len(widths), 1)
 
-    shares = {separator: agreement(separator) for separator in "\t;,|" if separator in head}
+    shares = {separator: agreement(separator) for separator in _SEPARATORS if separator in head}
     best = max(shares, key=shares.__getitem__, default=",")
     return " " if shares.get(best, 0) < 0.5 and agreement(" ") == 1 else best
 
 
 def _is_number(cell: str) -> bool:
-    return is_number(key_of(cell))
+    return is_number(meaning(cell))
 
 
 def _is_word(cell: str) -> bool:
-    return not _is_number(cell) and key_of(cell) != MISSING
+    return not _is_number(cell) and meaning(cell) != MISSING
 
 
 def _find_table(
@@ -178,32 +146,3 @@ def _fitted_names(names: list[str], data: list[list[str]], width: int, path: str
     if len(names) != width:
         raise ValueError(f"{path} has {len(names)} names in its header, but {width} cells in a row")
     return names
-
-
-def _decimals(columns: list[set[str]]) -> list[str | None]:
-    """Each column's decimal mark: its own evidence, or else that of the others if they agree."""
-    marks = [decimal_mark(c) if {".", ","} & set("".join(c)) else None for c in columns]
-    shown = set(marks) - {None}
-    usual = shown.pop() if len(shown) == 1 else None
-    return [mark or usual for mark in marks]
-
-
-def later_decimal(cells: Sequence[str], separator: str, where: str) -> str | None:
-    """The decimal mark by a block's cells, for a column whose first rows did not show it."""
-    text = "".join(cells)
-    if "." not in text and "," not in text:
-        return None
-    marked = islice((cell for cell in cells if "." in cell or "," in cell), _HEAD_ROWS)
-    if not (mark := decimal_mark(marked)):
-        _check_thousands_point(cells, separator, where)
-    return mark
-
-
-def _check_thousands_point(cells: Collection[str], separator: str, where: str) -> None:
-    """A cell such as 1.234 among small whole numbers is seldom a fraction."""
-    dotted = [cell.strip() for cell in cells if "." in cell] if separator != "," else []
-    if not dotted or not all(AMBIGUOUS.fullmatch(cell.replace(".", ",")) for cell in dotted):
-        return
-    whole = [len(digits) for cell in cells if (digits := cell.strip("- ")).isdecimal()]
-    if len(whole) > 2 and max(whole) <= 3:
-        raise ValueError(f"{where}: {min(dotted)!r} {POINT_IN_DOUBT}")

@@ -11,18 +11,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iofm_ext.data.columns import Block, Column, Entries, Place, Spelling, factorised
 from iofm_ext.data.limits import MAX_INDEX, MAX_ROW_FEATURES
-from iofm_ext.data.source import Request, Source
-from iofm_ext.data.text import estimate_lines, open_text, read_lines
+from iofm_ext.data.read.blocks import Block, Column, Entries, Place, factorised
+from iofm_ext.data.read.source import Request, Source
+from iofm_ext.data.read.text import TextFile
 
-_CHUNK_BYTES = 2**20
 _MOST_SLOTS = 2**23  # of a block, once its rows are padded to the longest
 _EXACT_DIGITS = 15
 _LONGEST_NUMBER = 64
 _QID = -1.0  # what the word "qid" counts as, where an index would be
 _COMMENT = re.compile(r"#.*")
-_ROW = re.compile(r"\s*([-+.\deE]+\s+)?(qid|\d+):[-+.\deE:]*(\s|$)")
+_ROW = re.compile(r"\s*([-+.\deE]+\s+)?(qid|\d+):(?!:)[-+.\deE:]*(\s|$)")
 _NEWLINE, _COLON, _SPACE, _ZERO = b"\n: 0"
 
 
@@ -67,12 +66,15 @@ class _Tokens:
         numbers[~plain] = self._general_numbers(np.flatnonzero(~plain))
         return numbers
 
-    def _general_numbers(self, tokens: np.ndarray) -> np.ndarray:
+    def words(self, tokens: np.ndarray) -> np.ndarray:
         starts, lengths = self.starts[tokens], (self.ends - self.starts)[tokens]
         self.check(lengths > _LONGEST_NUMBER, tokens, "is too long for a number")
         places = np.arange(lengths.max(initial=1))
         letters = self.data.take(starts[:, None] + places, mode="clip")
-        words = (letters * (places < lengths[:, None])).view(f"S{len(places)}")[:, 0]
+        return (letters * (places < lengths[:, None])).view(f"S{len(places)}")[:, 0]
+
+    def _general_numbers(self, tokens: np.ndarray) -> np.ndarray:
+        words = self.words(tokens)
         try:
             return words.astype(np.float64)
         except ValueError:
@@ -137,9 +139,9 @@ def parse(text: str, path: str, first_line: int = 1, labelled: bool = True) -> B
             tokens.check(
                 with_qid != 1, items[firsts], "must be followed by one qid, as in other rows"
             )
-            roles["group"] = numbers[items[is_qid] + 1]
+            roles["group"] = tokens.words(items[is_qid] + 1)  # a float would merge long ids
         for role, cells in roles.items():
-            block.roles[role] = Column(role, *factorised(cells), place, Spelling())
+            block.roles[role] = Column(role, *factorised(cells), place)
     return block
 
 
@@ -161,18 +163,17 @@ def _entries(tokens: _Tokens, numbers: np.ndarray, at: np.ndarray, parts: np.nda
 
 
 class LibfmFile(Source):
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, file: TextFile) -> None:
+        self.path, self._file = file.path, file
 
     def estimate_rows(self) -> int:
-        return estimate_lines(self.path)
+        return self._file.estimate_lines()
 
     def blocks(self, request: Request) -> Iterator[Block]:
         line = 1
-        with open_text(self.path) as file:
-            while text := read_lines(file, _CHUNK_BYTES, self.path):
-                yield from self._even_blocks(text, line, "label" in request.roles)
-                line += text.count("\n")
+        for text in self._file.chunks():
+            yield from self._even_blocks(text, line, "label" in request.roles)
+            line += text.count("\n")
 
     def _even_blocks(self, text: str, line: int, labelled: bool) -> Iterator[Block]:
         """Halves the text until one long row no longer pads a great many short ones."""
@@ -189,8 +190,7 @@ class LibfmFile(Source):
 
 def read_field_groups(path: str) -> np.ndarray:
     """libFM's group file: line `i` holds the group of feature `i`."""
-    with open_text(path) as file:
-        words = file.read().split()
+    words = "".join(TextFile(path).chunks()).split()
     for position, word in enumerate(words):
         if not (word.isdecimal() and len(word) < 10):
             raise ValueError(f"{path}, line {position + 1}: {word[:40]!r} is not a group's number")

@@ -1,0 +1,1 @@
+"""Cells of a known format -> ids, with one coder for each kind of column."""

@@ -1,0 +1,56 @@
+"""Encoders of format 1, which stored and hashed normalised keys, and had no formats."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from iofm_ext.data.cells.dates import day_first_of
+from iofm_ext.data.cells.sample import samples_of
+from iofm_ext.data.encode.features import State, packed
+from iofm_ext.data.encode.vocabulary import FEW_VALUES
+from iofm_ext.data.read.blocks import Block
+from iofm_ext.data.spelling import MISSING, loose_key
+
+
+def migrate_encoder(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> State:
+    """From the two parts of an `Encoder.state()` of format 1 to those of format 2."""
+    if document["input"] != "table":
+        return document, arrays
+    coders = [_migrated(coder) for coder in json.loads(arrays["coders"].tobytes())]
+    return {**document, "features": {"guesses": True}}, {"coders": packed(coders)}
+
+
+def _migrated(coder: dict[str, Any]) -> dict[str, Any]:
+    facts = coder["facts"]
+    format = {"type": "normalised", "whole": facts.pop("whole", False)}
+    if coder["kind"] == "date":
+        format = {"type": "date", "day_first": facts.pop("day_first", None)}
+    elif coder["kind"] == "multi":
+        item = {"type": "normalised", "decimal": "."}
+        format = {"type": "items", "separator": facts.pop("separator"), "item": item}
+    elif coder["kind"] == "value":
+        facts.update(mean=[facts["mean"]], deviation=[facts["deviation"]])
+    for vocabulary in coder["vocabularies"].values():
+        del vocabulary["numeric"]
+        keys = {*vocabulary["values"], MISSING}
+        few = len(vocabulary["values"]) <= FEW_VALUES and not vocabulary["buckets"]
+        vocabulary["lenient"] = few and len(set(map(loose_key, keys))) == len(keys)
+    return {**coder, "format": format}
+
+
+def guess_spellings(block: Block, dates: list[str]) -> None:
+    """Such a model stores no decimal marks, so it takes them, and the order of dates, from the rows."""
+    reading = block.place.reading
+    for name in dates:
+        if (column := block.columns.get(name)) and reading.day_first is None:
+            shown = replace(reading, day_first=day_first_of(column.cells))
+            column.place = replace(column.place, reading=shown)
+    if reading.separator is not None:
+        for name, sample in samples_of([block])[0].items():
+            place = block.columns[name].place
+            shown = replace(place.reading, decimal=sample.decimal if sample.shown else None)
+            block.columns[name].place = replace(place, reading=shown)

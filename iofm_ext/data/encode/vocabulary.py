@@ -1,0 +1,178 @@
+"""The ids of one field, and the counts that they are chosen from."""
+
+from __future__ import annotations
+
+import operator
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import compress, filterfalse, repeat
+from typing import Any
+
+import numpy as np
+
+from iofm_ext.data.cells.text import Text
+from iofm_ext.data.encode.features import UNKNOWN, UNKNOWN_NAME
+from iofm_ext.data.read.blocks import Column
+from iofm_ext.data.rows import ABSENT
+from iofm_ext.data.spelling import MISSING, Key, all_normalised, loose_key
+
+FEW_VALUES = 256  # so few are words, where case means nothing, rather than ids, where it may
+
+
+class Counts:
+    """How often each key occurs. Past twice `capacity` keys, the rarest are forgotten."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.of: dict[Key, int] = {}
+        self.overflowed = False
+
+    def add(self, keys: Sequence[Key], counts: np.ndarray) -> None:
+        tally, amounts = self.of, counts.astype(np.int64)
+        if not amounts.all():
+            keys, amounts = list(compress(keys, amounts.tolist())), amounts[amounts > 0]
+        # tally[key] += amount, with the loop in C. It is lazy, so a key may come more than once.
+        sums = map(operator.add, map(tally.get, keys, repeat(0)), amounts.tolist())
+        tally.update(zip(keys, sums, strict=True))
+        if len(tally) > 2 * self._capacity:
+            self.of = {key: tally[key] for key in self.frequent(2)[: self._capacity]}
+            self.overflowed = True
+
+    def frequent(self, min_count: int, order: Callable[[Key], str] = str) -> list[Key]:
+        """The keys that occur `min_count` times or more, most frequent first."""
+        counts = np.fromiter(self.of.values(), np.int64, len(self.of))
+        keys = list(compress(self.of, (counts >= min_count).tolist()))
+        keys.sort(key=str)  # ties must not depend on the order in which a reader lists values
+        keys.sort(key=order)
+        keys.sort(key=self.of.__getitem__, reverse=True)
+        return keys
+
+
+@dataclass
+class Vocabulary:
+    """A field's ids in order: unknown, the bins or the hash buckets, then one for each of `values`.
+
+    Values come last so that the vocabulary can grow without moving an id. A value that training
+    never saw takes the id of a known one that says the same, if there is exactly one.
+    """
+
+    format: Text
+    values: list[Key] = field(default_factory=list)
+    edges: list[float] | None = None  # between the bins, for numbers that are not among the values
+    buckets: int = 0
+    twins: list[Key] = field(default_factory=list)  # seen too seldom, but say what a value says
+    lenient: bool = True
+    spelt: dict[str, str] = field(default_factory=dict)  # how to show normalised values
+
+    @property
+    def first_value(self) -> int:
+        return 1 + (self.buckets if self.edges is None else len(self.edges) + 1)
+
+    @property
+    def size(self) -> int:
+        return self.first_value + len(self.values)
+
+    @cached_property
+    def _ids(self) -> dict[Key, int]:
+        return dict(zip(self.values, range(self.first_value, self.size), strict=True))
+
+    @property
+    def missing_id(self) -> int:
+        return self._ids.get(MISSING, ABSENT)
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """The lower end of each bin."""
+        return np.array([-np.inf, *(self.edges or ())])
+
+    def _senses(self, cells: Sequence[Any], decimal: str | None) -> Iterable[Key]:
+        keys = all_normalised(cells, decimal)
+        return map(loose_key, keys) if len(self.values) <= FEW_VALUES else keys
+
+    @cached_property
+    def _by_sense(self) -> dict[Key, int]:
+        """UNKNOWN where several values that training saw say the same."""
+        found: dict[Key, int] = {}
+        keys = self.values + self.twins if self.lenient else []
+        for id, sense in enumerate(self._senses(keys, self.format.decimal), self.first_value):
+            found[sense] = UNKNOWN if sense in found else id
+        if self.lenient and not self.buckets:
+            found.setdefault(MISSING, ABSENT)
+        return found
+
+    def _alike(self, cells: Sequence[Any], decimal: str | None) -> list[int]:
+        """For each cell, the id of the one value that says the same, or UNKNOWN."""
+        return list(map(self._by_sense.get, self._senses(cells, decimal), repeat(UNKNOWN)))
+
+    def grow(self, counts: Counts, min_count: int, capacity: int, gaps: bool = True) -> bool:
+        """Append the frequent keys that find no id yet. Returns whether all of them fitted.
+
+        Unless `gaps`, a missing value gets none.
+        """
+        known, decimal = self._ids, self.format.decimal
+        others = [key for key in counts.of if key not in known] if known else list(counts.of)
+        new = counts.frequent(min_count, self.format.order)
+        if known:  # what finds an id already is a known value in another spelling
+            others = list(compress(others, (id <= UNKNOWN for id in self._alike(others, decimal))))
+            new = list(filter(set(others).__contains__, new))
+        new = [key for key in new if gaps or key != MISSING]
+        room = max(capacity - len(self.values), 0)
+        self.values += new[:room]
+        added, twins, self.twins = set(new[:room]), set(self.twins), []
+        self._forget()
+        rare = list(filterfalse(added.__contains__, others))
+        twins.update(
+            key for key, id in zip(rare, self._alike(rare, decimal), strict=True) if id > 0
+        )
+        self.twins = sorted(twins - added, key=str)
+        self._forget()
+        return len(new) <= room
+
+    def _forget(self) -> None:
+        for derived in ("_ids", "_by_sense"):
+            self.__dict__.pop(derived, None)
+
+    def ids(self, column: Column) -> np.ndarray:
+        """The id of each of a column's values. Numbers that need a bin are left UNKNOWN."""
+        keys = self.format.keys(column)
+        ids = list(map(self._ids.get, keys, repeat(UNKNOWN)))
+        if UNKNOWN in ids:
+            cells, buckets = column.cells, self.buckets
+            rest = [position for position, id in enumerate(ids) if not id]
+            alike = self._alike([cells[position] for position in rest], self.format.mark(column))
+            for position, id in zip(rest, alike, strict=True):
+                if id:
+                    ids[position] = id
+                elif (key := keys[position]) == MISSING:
+                    ids[position] = ABSENT
+                elif buckets:
+                    ids[position] = 1 + zlib.crc32(str(key).encode(errors="replace")) % buckets
+        return np.array(ids, np.int32)
+
+    def name(self, id: int) -> str:
+        if id >= self.first_value:
+            key = self.values[id - self.first_value]
+            text = f"{key:.7g}" if isinstance(key, float) else str(key) or "(missing)"
+            return self.spelt.get(str(key), text)
+        if id == UNKNOWN:
+            return UNKNOWN_NAME
+        if self.edges is None:
+            return f"(bucket {id - 1})"
+        bounds = [f"{edge:.7g}" if edge % 1 else f"{edge:.15g}" for edge in self.edges]
+        if id == 1:
+            return f"< {bounds[0]}" if bounds else "(any number)"
+        return f"[{bounds[id - 2]}, {bounds[id - 1]})" if id <= len(bounds) else f">= {bounds[-1]}"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "values": self.values,
+            "first_value_id": self.first_value,
+            "edges": self.edges,
+            "buckets": self.buckets,
+        }
+
+    def state(self) -> dict[str, Any]:
+        """All but the format, which is its column's."""
+        return {item.name: getattr(self, item.name) for item in fields(self)[1:]}
