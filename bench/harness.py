@@ -31,7 +31,7 @@ Work = Callable[[], object]
 
 RESULTS_FOLDER = Path(__file__).parent / "results"
 CPU = torch.device("cpu")
-_PACKAGES = ("iofm_ext", "triton", "numpy", "duckdb", "torchfm", "deepctr-torch")
+_PACKAGES = ("iofm_ext", "triton", "numpy", "pyarrow", "torchfm", "deepctr-torch")
 _SHORTEST_TURN = 0.01  # seconds; far above the clock's resolution and a GPU synchronisation
 
 

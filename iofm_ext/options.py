@@ -135,11 +135,12 @@ class RunOptions(Section):
 
 @dataclass(frozen=True)
 class ReadingOptions(Section):
-    format: str | None = option(None, TEXT, "csv, parquet or libfm")
+    format: str | None = option(None, TEXT, "csv, parquet, jsonl or libfm")
     separator: str | None = option(None, _SEPARATOR, "the character between cells")
     header: bool | None = option(None, SWITCH, "whether a line names the columns")
     decimal: str | None = option(None, TEXT, "the decimal mark, . or ,")
     day_first: bool | None = option(None, SWITCH, "whether 01/02/2024 is the first of February")
+    encoding: str | None = option(None, TEXT, "that of text files, if not UTF-8, such as cp1252")
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,8 @@ class EncodingOptions(Section):
     columns: dict[str, str] | None = option(
         None,
         PAIRS,
-        "a column's kind: category, hash, number, bins, knots, value, date, multi or ignore",
+        "a column's kind: category, hash, number, bins, knots, value, date, multi, vector, "
+        "history:COLUMN or ignore",
         FIXED,
         flags=("--column",),
     )

@@ -10,7 +10,7 @@ from iofm_ext.options import OPTIONS, SECTIONS, ReadingOptions, RoleOptions, dec
 from iofm_ext.ranges import PAIRS
 from iofm_ext.version import __version__
 
-_FILES = "CSV, TSV, Parquet, libFM or libffm; several files or a glob are read as one"
+_FILES = "CSV, Parquet, JSON Lines, libFM or libffm; files, folders and globs are read as one"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +33,10 @@ def build_parser() -> argparse.ArgumentParser:
     _add_options(evaluate, declared_in(RoleOptions))
 
     predict = _scoring_arguments(command("predict", "score rows, in their order"))
-    predict.add_argument("--out", metavar="CSV", help="default: standard output")
+    predict.add_argument("--out", metavar="FILE", help="CSV or .parquet; default: standard output")
+    predict.add_argument(
+        "--keep", action="append", default=[], metavar="COL", help="copy a column beside the scores"
+    )
 
     explain = _scoring_arguments(command("explain", "take each row's raw score apart"))
     explain.add_argument("--out", metavar="CSV", help="default: standard output, unless drawing")
@@ -46,6 +49,10 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "write a model as ONNX, with its encoding beside it")
     export.add_argument("model", metavar="MODEL")
     export.add_argument("--out", metavar="ONNX", help="default: MODEL.onnx")
+
+    info = command("info", "show a model's columns, plan, metrics and size")
+    info.add_argument("model", metavar="MODEL")
+    info.add_argument("--json", action="store_true", help="print one JSON object")
 
     demo = command("demo", "train on a generated click log; needs no download")
     demo.add_argument("--rows", type=count, default=40_000, metavar="N", help="default: 40000")

@@ -1,20 +1,17 @@
 """`iofm explain`."""
 
 import csv
-import re
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from iofm_ext.cli.files import check_outputs, text_output
+from iofm_ext.cli.files import as_text, check_outputs, text_output
 from iofm_ext.cli.scoring import open_inputs, report_class, report_unknown
 from iofm_ext.trained import pictures
 from iofm_ext.trained.explain import Explanation, explain_stream
 from iofm_ext.trained.strengths import Sample, strengths
 
 _HEADER = "row,term,field,value,other_field,other_value,contribution,attention"
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
 def run(arguments: Namespace) -> None:
@@ -48,12 +45,7 @@ def _lines(part: Explanation, first_row: int, top: int | None) -> Iterator[list[
     for row in range(len(part)):
         for term in part.terms(row, top):
             pairs = zip(term.fields, term.values, strict=True)
-            names = [_as_text(name) for pair in pairs for name in pair]
+            names = [as_text(name) for pair in pairs for name in pair]
             attention = "" if term.attention is None else f"{term.attention:.6g}"
             padding = [""] * (4 - len(names))
             yield [first_row + row, term.kind, *names, *padding, term.contribution, attention]
-
-
-def _as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the user's text as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

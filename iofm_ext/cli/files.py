@@ -1,6 +1,7 @@
 """Checks on the paths that a command will write, and text output."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,9 @@ from typing import IO
 
 from iofm_ext.training.access import named_files
 from iofm_ext.training.storage import PathLike, atomic_path, is_stream, open_stream
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 
 
 def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
@@ -43,3 +47,8 @@ def text_output(path: PathLike | None) -> Iterator[IO[str]]:
     else:
         with atomic_path(path) as scratch, open(scratch, "w", encoding="utf-8", newline="") as file:
             yield file
+
+
+def as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the user's text as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

@@ -1,22 +1,88 @@
 """`iofm predict`."""
 
+import re
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
 
-from iofm_ext.cli.files import check_outputs, text_output
+from iofm_ext.cli.files import as_text, check_outputs, text_output
 from iofm_ext.cli.scoring import open_inputs, report_class, report_unknown
+from iofm_ext.training.metrics import Floats
+from iofm_ext.training.storage import atomic_path
+
+Scored = Iterator[tuple[dict[str, Any], Floats]]  # the kept columns as Arrow arrays, and the scores
+
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # a spreadsheet may part cells at ; and tabs too
 
 
 def run(arguments: Namespace) -> None:
-    check_outputs([arguments.out], [arguments.model, *arguments.files])
+    out, names = arguments.out, list(dict.fromkeys(arguments.keep))
+    if "score" in names:
+        raise ValueError("cannot keep a column called 'score' beside the scores")
+    check_outputs([out], [arguments.model, *arguments.files])
     predictor, source, tally = open_inputs(arguments)
-    # Nine digits hold a float32. A regression's labels may lie far from 0, and need all.
-    line = "%r\n" if predictor.task == "regression" else "%.9g\n"
-    with text_output(arguments.out) as file:
-        header = "score\n"  # held back, so that a file that cannot be read prints nothing
-        for rows in predictor.encode(source, tally=tally):
-            scores = predictor.finish(predictor.raw_scores(rows))
-            file.write(header + line * len(scores) % tuple(scores.tolist()))
-            header = ""
-        file.write(header)
+
+    def scored() -> Scored:
+        for rows, kept in predictor.encoder.stream_with(source, names):
+            tally.add(rows)
+            yield kept, predictor.finish(predictor.raw_scores(rows))
+
+    if out and out.lower().endswith((".parquet", ".pq")):
+        _write_parquet(out, names, scored())
+    else:
+        # Nine digits hold a float32. A regression's labels may lie far from 0, and need all.
+        _write_csv(out, names, scored(), "%r" if predictor.task == "regression" else "%.9g")
     report_class(predictor)
     report_unknown(tally)
+
+
+def _write_csv(path: str | None, names: list[str], blocks: Scored, number: str) -> None:
+    line = "%s," * len(names) + number + "\n"
+    # Held back, so that a file that cannot be read prints nothing.
+    header = ",".join([*map(_cell, names), "score\n"])
+    with text_output(path) as file:
+        for kept, scores in blocks:
+            columns = [map(_cell, kept[name].to_pylist()) for name in names]
+            file.write(
+                header + "".join(map(line.__mod__, zip(*columns, scores.tolist(), strict=True)))
+            )
+            header = ""
+        file.write(header)
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else str(value)
+    if text.isalnum():
+        return text
+    text = as_text(text)
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def _write_parquet(path: str, names: list[str], blocks: Scored) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    with atomic_path(path) as scratch, open(scratch, "wb") as file, ExitStack() as stack:
+
+        def opened(types: list[Any]) -> Any:
+            kinds = [pa.string() if pa.types.is_null(kind) else kind for kind in types]
+            schema = pa.schema([*zip(names, kinds, strict=True), ("score", pa.float64())])
+            return stack.enter_context(parquet.ParquetWriter(file, schema))
+
+        writer = None
+        for kept, scores in blocks:
+            writer = writer or opened([kept[name].type for name in names])
+            for name, kind in zip(names, writer.schema.types, strict=False):
+                # A cast from text would make 007 the number 7.
+                if (
+                    kept[name].type == pa.string()
+                    and not pa.types.is_large_string(kind)
+                    and kind != pa.string()
+                ):
+                    raise ValueError(
+                        f"column {name!r} is {kind} in some rows and text in others: write CSV"
+                    )
+            writer.write_table(pa.table({**kept, "score": scores}).cast(writer.schema))
+        if writer is None:
+            opened([pa.string()] * len(names))

@@ -66,6 +66,11 @@ class Encoder:
         return list(dict.fromkeys(f.column for f in self.fields if f.column is not None))
 
     @property
+    def ignored(self) -> list[str]:
+        used = {*self.columns, self.settings.label, self.settings.weight, ""}
+        return [name for name in self.layout if name not in used]
+
+    @property
     def classes(self) -> list[Any] | None:
         """[negative, positive] as the training data spelt them; None unless the task is binary."""
         return list(self.targets.classes) or None
@@ -183,13 +188,12 @@ class Encoder:
             first = f.first_known if f.first_known < f.size else 1
             shown = [self.feature_name(number, id) for id in range(first, min(first + 3, f.size))]
             lines.append((f.name, f.kind, f"{f.size:,}", ", ".join(text[:20] for text in shown)))
-        used = {*self.columns, self.settings.label, self.settings.weight, ""}
-        lines += [(name, "ignore", "", "") for name in self.layout if name not in used]
+        lines += [(name, "ignore", "", "") for name in self.ignored]
         if self.classes:  # of "click" and "skip", the positive one is not what one would expect
             lines.append(
                 (self.settings.label or "label", "label", "", f"positive: {self.classes[1]}")
             )
-        lines = [(_printable(name), kind, ids, _printable(text)) for name, kind, ids, text in lines]
+        lines = [(printable(name), kind, ids, printable(text)) for name, kind, ids, text in lines]
         a, b, c = (max(len(line[n]) for line in lines) for n in range(3))
         return "\n".join(f"{w:{a}}  {x:{b}}  {y:>{c}}  {z}".rstrip() for w, x, y, z in lines)
 
@@ -234,7 +238,7 @@ def requested_roles(settings: EncodeSettings) -> dict[str, str | None]:
     return {"label": None, **given}
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Text that cannot break a line or steer a terminal."""
     return text if text.isprintable() else repr(text)[1:-1]
 

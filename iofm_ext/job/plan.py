@@ -57,6 +57,8 @@ class Plan(RunOptions, RoleOptions, ReadingOptions, EncodingOptions, ModelOption
         """The untrained model."""
         given = {KEYWORDS[k]: v for k, v in self.values(ModelOptions).items() if k in KEYWORDS}
         given |= {"backend": self.backend, "fieldless": encoder.fieldless}
+        if encoder.table_of:
+            given["table_of"] = encoder.table_of
         takes = models.option_names(self.model)
         arguments = {k: v for k, v in given.items() if k in takes} | (self.model_options or {})
         with self.seeded():

@@ -40,6 +40,7 @@ class Model(nn.Module):
         init_std: the standard deviation of the first embeddings. Linear weights start at 0.
         field_dropout: in training, the chance that a field of a sample is made absent.
         fieldless: the rows have no fields; `field_dims` is [N], and each slot holds any feature.
+        table_of: for each field, the one whose table rows it reads, as a history reads the item's.
     """
 
     # What ties the model to fields, or None if it also takes rows without them.
@@ -56,6 +57,7 @@ class Model(nn.Module):
         init_std: float = 0.01,
         field_dropout: float = 0.0,
         fieldless: bool = False,
+        table_of: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.field_dims: list[int] = checked(field_dims=field_dims)["field_dims"]
@@ -70,7 +72,9 @@ class Model(nn.Module):
         if fieldless and len(self.field_dims) != 1:
             raise ValueError("with fieldless=True, field_dims must be [number of features]")
         check_tables_fit(self.field_dims, 1)
-        self.fields = Fields(self.field_dims, fieldless, field_dropout)
+        self.fields = Fields(self.field_dims, fieldless, field_dropout, table_of)
+        if table_of is not None:
+            self._options["table_of"] = list(map(int, table_of))
         self.bias = nn.Parameter(torch.zeros(1))
 
     def forward(
@@ -138,7 +142,7 @@ class Model(nn.Module):
         """Take v, w and w0 from a trained FM, as far as this model has them, and return self."""
         if not isinstance(fm, Model) or not hasattr(fm, "embedding") or not hasattr(fm, "linear"):
             raise TypeError(f"start_from takes a trained FM, not {type(fm).__name__}")
-        if fm.field_dims != self.field_dims:
+        if (fm.field_dims, fm.fields.own_dims) != (self.field_dims, self.fields.own_dims):
             raise ValueError(
                 "start_from: the FM has other field_dims, so its ids mean other things"
             )
@@ -160,15 +164,17 @@ class Model(nn.Module):
         old, new = self.field_dims, checked(field_dims=field_dims)["field_dims"]
         if len(new) != len(old) or any(now < before for now, before in zip(new, old, strict=True)):
             raise ValueError(f"field_dims can only grow, field by field: from {old} to {new}")
-        check_tables_fit(new, sum(table.embedding_dim for table in self.tables()), self.bias)
-        fields = Fields(new, self._options["fieldless"], self.fields.dropout)
+        options = self._options
+        fields = Fields(new, options["fieldless"], self.fields.dropout, options.get("table_of"))
+        sizes = self.fields.own_dims, fields.own_dims
+        check_tables_fit(sizes[1], sum(table.embedding_dim for table in self.tables()), self.bias)
         replaced: dict[int, Any] = {id(old): new, id(self.fields): fields.to(self.bias.device)}
         for name, table in self._named_tables().items():
-            replaced[id(table)] = grown_table(table, old, new, self._first_std(name))
+            replaced[id(table)] = grown_table(table, *sizes, self._first_std(name))
         return copy.deepcopy(self, replaced).train(self.training)
 
     def _named_tables(self) -> dict[str, nn.Embedding]:
-        rows = sum(self.field_dims)
+        rows = sum(self.fields.own_dims)
         return {
             name: module
             for name, module in self.named_children()
@@ -182,8 +188,8 @@ class Model(nn.Module):
         return 0.0 if table == "linear" else self._options["init_std"]
 
     def _add_tables(self, **widths: int) -> None:
-        check_tables_fit(self.field_dims, sum(widths.values()))
-        rows, sparse = sum(self.field_dims), self._options["sparse"]
+        check_tables_fit(self.fields.own_dims, sum(widths.values()))
+        rows, sparse = sum(self.fields.own_dims), self._options["sparse"]
         for name, width in widths.items():
             self.add_module(name, new_table(rows, width, self._first_std(name), sparse))
 

@@ -168,14 +168,31 @@ class Fields(nn.Module):
     offsets: Tensor
     last_rows: Tensor
 
-    def __init__(self, field_dims: Sequence[int], fieldless: bool, dropout: float) -> None:
+    def __init__(
+        self,
+        field_dims: Sequence[int],
+        fieldless: bool,
+        dropout: float,
+        table_of: Sequence[int] | None = None,
+    ) -> None:
         super().__init__()
         self.count = None if fieldless else len(field_dims)
         self.dropout = dropout
-        dims = torch.tensor(field_dims)
+        owners = list(range(len(field_dims)) if table_of is None else table_of)
+        if len(owners) != len(field_dims) or not all(
+            owner in range(len(owners)) and owners[owner] == owner and field_dims[owner] == size
+            for owner, size in zip(owners, field_dims, strict=True)
+        ):
+            raise ValueError(
+                "table_of must give each field its own number, or that of an equally large field "
+                f"that has its own rows, not {owners}"
+            )
+        # The table rows that each field brings.
+        self.own_dims = [size * (owners[field] == field) for field, size in enumerate(field_dims)]
+        dims, ends = torch.tensor(field_dims), torch.tensor(self.own_dims).cumsum(0)[owners]
         self.register_buffer("dims", dims, persistent=False)
-        self.register_buffer("offsets", dims.cumsum(0) - dims, persistent=False)
-        self.register_buffer("last_rows", dims.cumsum(0) - 1, persistent=False)
+        self.register_buffer("offsets", ends - dims, persistent=False)
+        self.register_buffer("last_rows", ends - 1, persistent=False)
 
     def unchecked_rows(self, ids: Tensor) -> Tensor:
         first, last = self.offsets, self.last_rows

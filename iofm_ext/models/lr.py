@@ -18,9 +18,14 @@ class LR(Model):
         sparse: bool = False,
         field_dropout: float = 0.0,
         fieldless: bool = False,
+        table_of: Sequence[int] | None = None,
     ) -> None:
         super().__init__(
-            field_dims, sparse=sparse, field_dropout=field_dropout, fieldless=fieldless
+            field_dims,
+            sparse=sparse,
+            field_dropout=field_dropout,
+            fieldless=fieldless,
+            table_of=table_of,
         )
         self._add_tables(linear=1)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from iofm_ext.data import migrate_encoder
 from iofm_ext.job.plan import KEYWORDS
 from iofm_ext.options import OPTIONS
 
@@ -13,7 +14,7 @@ Contents = tuple[dict[str, Any], dict[str, np.ndarray]]  # the document, and the
 
 def from_format_1(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Contents:
     plan = {"options": _options(document), "stated": document["options"]}
-    encoder = document["encoder"]  # the encoder's own migration goes here, with `arrays`
+    encoder, arrays = migrate_encoder(document["encoder"], arrays)
     return document | {"plan": plan, "encoder": encoder}, arrays
 
 
