@@ -1,7 +1,5 @@
 """Encoded rows on disk, for logs that are larger than memory."""
 
-from __future__ import annotations
-
 import bisect
 import os
 import tempfile

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from iofm_ext.data.cells.inference import format_state
-from iofm_ext.data.encode.features import Features, Field, State
+from iofm_ext.data.encode.features import Field, State
 from iofm_ext.data.encode.sparse import SparseFeatures
 from iofm_ext.data.encode.table import TableFeatures
 from iofm_ext.data.encode.targets import Targets
@@ -28,7 +28,7 @@ class Encoder:
     """Made by `prepare`. Its methods take whatever `open_source` takes."""
 
     settings: EncodeSettings  # with the names that the label, weight and group columns really had
-    features: Features
+    features: TableFeatures | SparseFeatures
     targets: Targets
     layout: list[str] = field(default_factory=list)  # every column of the training table
     named: bool = True  # whether that table named its columns

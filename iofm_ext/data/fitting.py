@@ -1,7 +1,5 @@
 """From raw data to an encoder, training rows and validation rows."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What a user can say about the data. Everything left out is inferred."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

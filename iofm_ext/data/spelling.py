@@ -4,8 +4,6 @@ Ids come from exact text. This is for quantities, for values that training never
 models of format 1, which stored and hashed `normalised` keys: what that returns must not change.
 """
 
-from __future__ import annotations
-
 import datetime
 import math
 import numbers

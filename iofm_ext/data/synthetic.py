@@ -1,7 +1,5 @@
 """Seeded, generated click logs whose labels depend on planted interactions between fields."""
 
-from __future__ import annotations
-
 import csv
 import os
 

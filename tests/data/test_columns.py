@@ -161,8 +161,19 @@ def test_an_id_is_not_binned_though_the_label_follows_it():
 
 
 @pytest.mark.parametrize(
-    "classes", [[0, 1], [-1.0, 1.0], [False, True], ["no", "yes"], ["no_click", "click"], ["not clicked", "click"], ["unpaid", "paid"], ["nonfraud", "fraud"], ["north", "south"]]
-)  # fmt: skip
+    "classes",
+    [
+        [0, 1],
+        [-1.0, 1.0],
+        [False, True],
+        ["no", "yes"],
+        ["no_click", "click"],
+        ["not clicked", "click"],
+        ["unpaid", "paid"],
+        ["nonfraud", "fraud"],
+        ["north", "south"],
+    ],
+)
 def test_classes_from_a_file_have_their_type_and_order(tmp_path, classes):
     for labels in (classes, classes[::-1]):
         encoder, _ = fitted(write_csv(tmp_path / "log.csv", {"x": ["a", "b"], "y": labels}))

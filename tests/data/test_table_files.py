@@ -262,6 +262,13 @@ def test_the_end_of_a_long_file_is_never_dropped(tmp_path, end, cause):
         fitted(write(tmp_path / "log.csv", GOOD + "p,1,0\n" * 60_000 + end))
 
 
+@pytest.mark.parametrize("rows", ['p,"5 disk\nq,"3 disk\n', 'p,"open\nq,x\nq,shut"\n'])
+def test_stray_quotes_in_an_unused_column_swallow_no_row(tmp_path, rows):
+    encoder, _ = fitted({"a": ["p", "q"], "y": [0, 1]})
+    with pytest.raises(ValueError, match="row 4: a quote is not closed"):
+        encoder.encode(write(tmp_path / "new.csv", "a,note\n" + "p,x\n" * 3 + rows))
+
+
 def test_quotes_far_down_a_tsv_file_stay_text(tmp_path):
     text = "title\ty\n" + "plain\t0\n" * 40_000 + '"Al" live\t1\n' * 2
     encoder, rows = fitted(write(tmp_path / "a.tsv", text))

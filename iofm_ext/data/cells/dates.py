@@ -1,7 +1,5 @@
 """Dates and times, however they are spelt, as seconds since 1970 and as calendar parts."""
 
-from __future__ import annotations
-
 import datetime
 import math
 import re

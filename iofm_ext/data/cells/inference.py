@@ -1,7 +1,5 @@
 """A column's format and kind, from its name and a sample of its cells."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import asdict
 from typing import Any
@@ -121,7 +119,7 @@ def _date_in_digits(sample: Sample) -> Date | None:
         return Date(digits="YYYYMMDDHH" if len(str(keys[0])) == 10 else None)
     if short:
         return Date(digits="YYMMDDHH")
-    ranges = (*_EPOCHS, _SERIAL_DAYS) if "date" in name else _EPOCHS
+    ranges = (*_EPOCHS, _SERIAL_DAYS) if re.search(r"date|\bday\b", name) else _EPOCHS
     counts = all(any(low < float(key) < high for low, high in ranges) for key in keys)
     return Date(decimal=sample.decimal) if counts else None
 

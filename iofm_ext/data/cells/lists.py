@@ -1,7 +1,5 @@
 """Cells that hold several values."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from itertools import islice

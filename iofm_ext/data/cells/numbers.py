@@ -1,7 +1,5 @@
 """Cells as numbers, with the decimal mark that training showed."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence
@@ -23,6 +21,7 @@ from iofm_ext.data.spelling import (
     meaning,
     normalised,
     readings_of,
+    rounded,
 )
 
 _DIGITS = b"-0123456789"
@@ -53,8 +52,11 @@ class Number(Text):
     def _are_keys(self, cells: Sequence[Any]) -> bool:
         return made_of(cells, _DIGITS)
 
-    def numbers(self, column: Column) -> np.ndarray:
-        """Each value as float64, NaN if it is missing or a word. Infinity is an error."""
+    def numbers(self, column: Column, exact: bool = False) -> np.ndarray:
+        """Each value as float64, NaN if it is missing or a word. Infinity is an error.
+
+        Unless `exact`, fractions are rounded so that a float32 column matches its text.
+        """
         values, decimal = column.values, self.mark(column)
         numbers = None
         if isinstance(values, np.ndarray) and values.ndim == 1:
@@ -62,31 +64,29 @@ class Number(Text):
         elif len(values) > FEW_CELLS and made_of(values, _DIGITS + b"." * (decimal == ".")):  # type: ignore[arg-type]
             with suppress(ValueError):
                 numbers = np.array([float(text or "nan") for text in values])
-        if numbers is None or np.isinf(numbers).any():
-            numbers = np.array(
-                [self._number(column, n, decimal) for n in range(len(values))], float
-            )
-        return numbers
+        if numbers is not None and not np.isinf(numbers).any():
+            return numbers if exact else rounded(numbers)
+        read = meaning if exact else normalised
+        keys = [read(cell, decimal) for cell in values]
+        for position, cell in enumerate(values):
+            if keys[position] in INFINITIES:
+                raise column.error(position, "is infinite")
+            if isinstance(cell, str) and ("." in cell or "," in cell):
+                separator = column.place.reading.separator
+                if problem := self._misfit(cell.strip(), keys[position], decimal, separator):
+                    raise column.error(position, problem)
+        return np.array([math.nan if isinstance(key, str) else key for key in keys], np.float64)
 
-    def required(self, column: Column, allow_missing: bool = False) -> np.ndarray:
+    def required(
+        self, column: Column, allow_missing: bool = False, exact: bool = True
+    ) -> np.ndarray:
         """`numbers`, where a word is an error too."""
-        numbers = self.numbers(column)
+        numbers = self.numbers(column, exact)
         for position in np.flatnonzero(np.isnan(numbers)).tolist():
             missing = meaning(column.values[position]) == MISSING
             if not (missing and allow_missing):
                 raise column.error(position, None if missing else "is not a number")
         return numbers
-
-    def _number(self, column: Column, position: int, decimal: str | None) -> float:
-        cell = column.values[position]
-        key = meaning(cell, decimal)
-        if key in INFINITIES:
-            raise column.error(position, "is infinite")
-        if isinstance(cell, str) and ("." in cell or "," in cell):
-            problem = self._misfit(cell.strip(), key, decimal, column.place.reading.separator)
-            if problem:
-                raise column.error(position, problem)
-        return math.nan if isinstance(key, str) else key
 
     def _misfit(
         self, text: str, key: Key, decimal: str | None, separator: str | None

@@ -1,7 +1,5 @@
 """A few cells of a column, from all over the training data."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import Any
@@ -23,7 +21,7 @@ class Sample:
         self.name = name
         self.lists: list[Any] = []  # the cells that are lists
         self.decimal: str | None = None
-        self.shown = False  # whether that is more than a default
+        self.shown: str | None = None  # the same, unless that is only the default
         self.complete = True  # whether it has every distinct value
         self._found: dict[str, list[Any]] = {}  # the other cells by their text, with their rows
         self._blocks = 0
@@ -93,7 +91,6 @@ def samples_of(
     """One for each column, and one for each role.
 
     A column's decimal mark is the stated one, or its own, or the one that the others agree on.
-    It has none if no cell needs one, or if its cells leave it open.
     """
     columns: dict[str, Sample] = {}
     roles: dict[str, Sample] = {}
@@ -108,11 +105,9 @@ def samples_of(
     shown = set(marks.values()) - {None}
     usual = shown.pop() if len(shown) == 1 else None
     for sample in samples:
-        sample.decimal = sample.reading.decimal or marks.get(sample)
-        sample.shown = bool(sample.decimal or usual)
-        if sample.marked and not sample.decimal:
-            commas = [text for text in sample.marked if "," in text]
-            mixed = commas and decimal_mark(commas) is not None
-            plain = not commas and not sample.in_doubt
-            sample.decimal = None if mixed else usual or ("." if plain else None)
+        commas = [text for text in sample.marked if "," in text]
+        mixed = commas and decimal_mark(commas)  # and yet the column shows no mark
+        sample.shown = sample.reading.decimal or marks.get(sample) or (None if mixed else usual)
+        plain = sample.marked and not commas and not sample.in_doubt
+        sample.decimal = sample.shown or ("." if plain else None)
     return columns, roles

@@ -1,7 +1,5 @@
 """Cells as text, which is exact: only spaces around it and Unicode's NFC make no difference."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,6 +22,8 @@ def text_of(cell: Any) -> str:
         return cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell.strip())
     if isinstance(cell, (int, np.bool_, Decimal)):
         return str(cell)
+    if cell is None:
+        return ""
     if isinstance(cell, bytes):
         return text_of(cell.decode(errors="backslashreplace"))
     if isinstance(cell, SEQUENCES):

@@ -1,7 +1,5 @@
 """Cells that hold a fixed number of numbers, such as the embedding of a text."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Coders observe a column's training rows, then turn its cells into ids. See also `quantities`."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial

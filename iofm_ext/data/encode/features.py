@@ -1,14 +1,10 @@
-"""What an encoder needs of the part that turns a block's columns or entries into ids."""
-
-from __future__ import annotations
+"""What the encodings of tables and of libFM rows share."""
 
 import json
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
-
-from iofm_ext.data.read.blocks import Block
 
 UNKNOWN = 0  # the id, in every field, of values that have no other
 UNKNOWN_NAME = "(unknown)"
@@ -32,31 +28,3 @@ class Field:
 def packed(document: Any) -> np.ndarray:
     """JSON as an array: vocabularies can be far larger than a file's header may be."""
     return np.frombuffer(bytearray(json.dumps(document), "ascii"), np.uint8)
-
-
-class Features(Protocol):
-    fields: list[Field]
-
-    @property
-    def fieldless(self) -> bool: ...
-
-    @property
-    def has_values(self) -> bool: ...
-
-    @property
-    def multi_valued(self) -> bool: ...
-
-    def observe(self, block: Block, training: np.ndarray, labels: np.ndarray) -> None:
-        """Take note of the rows of a block where `training` is True."""
-
-    def finish(self) -> None:
-        """Give ids to what was observed. Ids given before stay as they are."""
-
-    def encode(self, block: Block) -> Slots: ...
-
-    def feature_name(self, field: int, id: int) -> str: ...
-
-    def describe(self) -> dict[str, Any]:
-        """The rules of the encoding as plain JSON, with one entry of "fields" for each field."""
-
-    def state(self) -> State: ...

@@ -1,7 +1,5 @@
 """Encoders of format 1, which stored and hashed normalised keys, and had no formats."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 from typing import Any
@@ -43,7 +41,7 @@ def _migrated(coder: dict[str, Any]) -> dict[str, Any]:
 
 
 def guess_spellings(block: Block, dates: list[str]) -> None:
-    """Such a model stores no decimal marks, so it takes them, and the order of dates, from the rows."""
+    """Such a model takes decimal marks, and the order of dates, from the rows that it scores."""
     reading = block.place.reading
     for name in dates:
         if (column := block.columns.get(name)) and reading.day_first is None:
@@ -52,5 +50,5 @@ def guess_spellings(block: Block, dates: list[str]) -> None:
     if reading.separator is not None:
         for name, sample in samples_of([block])[0].items():
             place = block.columns[name].place
-            shown = replace(place.reading, decimal=sample.decimal if sample.shown else None)
+            shown = replace(place.reading, decimal=sample.shown)
             block.columns[name].place = replace(place, reading=shown)

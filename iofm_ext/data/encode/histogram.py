@@ -1,7 +1,5 @@
 """The distribution of a column of numbers, and how the label varies along it."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

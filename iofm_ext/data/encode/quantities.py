@@ -1,7 +1,5 @@
 """Coders for numbers whose size matters."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -14,7 +12,7 @@ from iofm_ext.data.encode.histogram import Histogram, default_bins
 from iofm_ext.data.encode.vocabulary import Vocabulary
 from iofm_ext.data.read.blocks import Column
 from iofm_ext.data.rows import ABSENT
-from iofm_ext.data.spelling import has_digit, meaning, rounded
+from iofm_ext.data.spelling import has_digit, meaning
 
 _SMALL_TABLE = 30_000  # rows
 _FEWEST_FOR_KNOTS = 10  # distinct numbers
@@ -31,7 +29,7 @@ class NumberCoder(Coder):
         self._histogram = Histogram()
 
     def _count(self, column: Column, training: np.ndarray, labels: np.ndarray) -> None:
-        counts, numbers = column.totals(training), rounded(self.format.numbers(column))
+        counts, numbers = column.totals(training), self.format.numbers(column)
         at, words = _words(column, numbers)
         if self.kind == "number":
             self.counts[""].add(self.format.keys(column), counts)
@@ -99,11 +97,11 @@ class NumberCoder(Coder):
         vocabulary = self.vocabularies[""]
         if self.kind == "number":
             ids = vocabulary.ids(column)
-            if ids.all():
+            if np.count_nonzero(ids) == len(ids):
                 return [(column.per_row(ids), None)]
-            numbers = rounded(self.format.numbers(column))
+            numbers = self.format.numbers(column)
         else:
-            numbers = rounded(self.format.numbers(column))
+            numbers = self.format.numbers(column)
             ids = self._word_ids(column, numbers)
         if vocabulary.edges is not None:
             bins = vocabulary.bounds.searchsorted(numbers, "right")
@@ -120,8 +118,8 @@ class NumberCoder(Coder):
     def _word_ids(self, column: Column, numbers: np.ndarray) -> np.ndarray:
         """The ids of the values that are no numbers; UNKNOWN for those that are."""
         ids = np.zeros(len(numbers), np.int32)
-        at, words = _words(column, numbers)
-        if len(at):
+        if np.count_nonzero(numbers != numbers):
+            at, words = _words(column, numbers)
             for position, word in zip(at.tolist(), words.cells, strict=True):
                 if has_digit(meaning(word)) and not self.facts.get("any_text"):  # such as "12 kg"
                     raise column.error(position, "is not a plain number, as those in training were")
@@ -147,7 +145,7 @@ class ValueCoder(Coder):
     _moments: Any = None  # for each position: a count, and sums of offsets and of their squares
 
     def _matrix(self, column: Column) -> np.ndarray:
-        return rounded(self.format.required(column, allow_missing=True))[:, None]
+        return self.format.required(column, allow_missing=True, exact=False)[:, None]
 
     def _count(self, column: Column, training: np.ndarray, labels: np.ndarray) -> None:
         if not self.vocabularies:

@@ -1,7 +1,5 @@
 """Ids and fields for libFM, libsvm and libffm entries, and for sparse matrices."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -65,7 +63,8 @@ class SparseFeatures:
             self.width = entries.width
         if self.width and entries.width and entries.width != self.width:
             raise ValueError(
-                f"X has {entries.width} features, but the model is expecting {self.width} features as input"
+                f"X has {entries.width} features, but the model is expecting {self.width} "
+                "features as input"
             )
         if len(entries.indexes):
             form = "libFM" if entries.fields is None else "libffm"

@@ -1,7 +1,5 @@
 """Ids and fields for the columns of a table."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from dataclasses import replace
@@ -44,10 +42,10 @@ _RULES = [
     "Else, if the key is '', the id is -1.",
     "Else, if the key is a number and edges is not null, the id is 1 + the count of edges <= key.",
     "Else, if buckets is not 0, the id is 1 + crc32(key as UTF-8 text) mod buckets.",
-    "Else the id is 0. (iofm_ext itself first tries other spellings of a value that is new.)",
+    "Else the id is 0. (iofm_ext itself first tries other spellings of a new value.)",
     "Kind 'date': the key is the field's part of the moment in UTC. Monday is weekday 1.",
     "Kinds 'multi' and 'history': split the cell at the format's separator, and leave out missing "
-    "items. Each of the n others takes a slot, with the value 1 / sqrt(n). Spare slots have the id -1.",
+    "items. Each of the n others takes a slot, with the value 1 / sqrt(n). Spare ones have id -1.",
     "Kind 'knots': a number at the share f of the way from knots[i] to knots[i + 1] takes two "
     "slots, the id i + 1 with the value 1 - f and the id i + 2 with the value f. Beyond the first "
     "or last knot, it is that knot. Words and missing cells take one slot, as above.",

@@ -1,7 +1,5 @@
 """Labels, weights and groups."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The ids of one field, and the counts that they are chosen from."""
 
-from __future__ import annotations
-
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -136,6 +134,10 @@ class Vocabulary:
 
     def ids(self, column: Column) -> np.ndarray:
         """The id of each of a column's values. Numbers that need a bin are left UNKNOWN."""
+        if len(column.values) == 1:  # one row's score should take little more than this
+            key = self.format.key(column.values[0], self.format.mark(column))
+            if id := self._ids.get(key):
+                return np.array([id], np.int32)
         keys = self.format.keys(column)
         ids = list(map(self._ids.get, keys, repeat(UNKNOWN)))
         if UNKNOWN in ids:

@@ -1,8 +1,6 @@
 """Arrow arrays as the values and codes of a column."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -36,7 +34,7 @@ def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
     return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
 
 
-def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+def regrouped(tables: Iterable[pa.Table], rows: int) -> Generator[pa.Table, None, None]:
     """`rows` at a time unless they are very long, so that blocks are alike in every format."""
     waiting: list[pa.Table] = []
     size = 0

@@ -1,7 +1,5 @@
 """CSV and its kin. Every cell is read as text; what it means is for the encoder to say."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,7 +11,7 @@ from iofm_ext.data.limits import MAX_LINE_BYTES
 from iofm_ext.data.read.arrow import arrow_cells, regrouped
 from iofm_ext.data.read.blocks import Cells, Place
 from iofm_ext.data.read.layout import Layout, find_layout
-from iofm_ext.data.read.source import Request, block_rows
+from iofm_ext.data.read.source import Request, ahead, block_rows
 from iofm_ext.data.read.table_files import Batch, Opened, TableFile
 from iofm_ext.data.read.tokens import unquoted
 
@@ -29,15 +27,13 @@ class DelimitedFile(TableFile):
 
     def _read(self, layout: Layout, scoring: bool, used: list[int]) -> Iterator[Batch]:
         first_row, width = 0, len(layout.names)
-        for table in regrouped(self._tables(layout, scoring), block_rows(width)):
+        for table in ahead(regrouped(self._tables(layout, scoring), block_rows(width))):
             place = Place(self.path, first_row)
             cells = {n: arrow_cells(table.column(n)) for n in {0, width - 1, *used}}
             _check_last_row(cells[0], place)
+            marks = layout.dialect.leftover
             for n, (values, codes) in cells.items():
-                text, marks = "".join(values), layout.dialect.leftover
-                if "\n" in text:
-                    _check_quotes(cells[n], layout.dialect.separator, width, place)
-                if any(mark in text for mark in marks):
+                if marks and any(map("".join(values).__contains__, marks)):
                     cells[n] = [unquoted(value, marks) for value in values], codes
             if layout.named:
                 _check_repeated_header(cells, layout.names, place)
@@ -53,7 +49,7 @@ class DelimitedFile(TableFile):
         dialect, width, place = layout.dialect, len(layout.names), Place(self.path)
         done, skip, unfinished, gap = 0, layout.skip, "", None
         for chunk in self._file.chunks():
-            text = unfinished + chunk
+            text = unfinished + chunk + "\n" * (chunk[-1:] != "\n")
             table, others, unfinished = dialect.split(text, width, empty_lines=width == 1)
             if not dialect.quoted and '"' in text and any(row.number > skip for row in others):
                 dialect = dialect.with_quotes()
@@ -76,6 +72,8 @@ class DelimitedFile(TableFile):
             if blank.any():
                 gap = done + int(blank.argmax()) if gap is None else gap
                 table = table.filter(pa.array(~blank))
+            if dialect.quoted and '"' in text and text.count("\n") > len(table):
+                _check_quotes(table, text, dialect.separator, Place(self.path, done))
             done, skip = done + len(table), 0
             if scoring and gap is not None and gap < done:
                 raise _in_doubt(place.of(gap))
@@ -107,12 +105,17 @@ def _in_doubt(where: str) -> ValueError:
     )
 
 
-def _check_quotes(cells: Cells, separator: str, width: int, place: Place) -> None:
-    values, codes = cells
-    for position, value in enumerate(values):
-        if _holds_rows(value, separator, width):
-            where = place.of(int(np.argmax(codes == position)))
-            raise ValueError(f"{where}: a quote is not closed, and swallows the next rows")
+def _check_quotes(table: pa.Table, text: str, separator: str, place: Place) -> None:
+    """Two stray quotes make one cell of the rows between them."""
+    for column in table.columns:
+        rows, start = pc.indices_nonzero(pc.match_substring(column, "\n")), 0
+        for row, cell in zip(rows.to_pylist(), column.take(rows).to_pylist(), strict=True):
+            # It is not found if it went on after its closing quote.
+            start = text.find('"' + cell.rstrip(" ").replace('"', '""'), start)
+            if start < 0 or _holds_rows(cell, separator, table.num_columns):
+                raise ValueError(
+                    f"{place.of(row)}: a quote is not closed, and swallows the next rows"
+                )
 
 
 def _check_repeated_header(cells: dict[int, Cells], names: list[str], place: Place) -> None:

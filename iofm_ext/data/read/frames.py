@@ -3,8 +3,6 @@
 No library is imported for this: an object of one is recognised by its module's name.
 """
 
-from __future__ import annotations
-
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The layout of a CSV or TSV file, from its first lines: where the table starts, and its names."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 
@@ -89,7 +87,7 @@ def _find_table(
     data = [row for row in rows[header + 1 :] if any(row)]
     if len(data) > 2 and len(numeric) > 1 and len(data[0]) == width:
         cells = [data[0][n] for n in numeric]
-        if not any(map(_is_number, cells)) and sum(map(_is_word, cells)) > len(cells) / 2:
+        if not any(map(_is_number, cells)) and sum(map(_is_word, cells)) > 1:
             raise ValueError(
                 f"{path}: the row below the header has words, such as {max(cells)!r}, where the "
                 "others have numbers. If it holds units or more names, remove it"

@@ -3,8 +3,6 @@
 The parser works on whole arrays of bytes and tokens; Python never visits a line.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

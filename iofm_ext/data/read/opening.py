@@ -1,13 +1,9 @@
 """The one way in: any supported input as a `Source`."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -16,7 +12,7 @@ from urllib.parse import unquote
 from iofm_ext.data.read.blocks import Block, Column, Place
 from iofm_ext.data.read.frames import Frame, SparseMatrix, as_series, cells_of, library_of
 from iofm_ext.data.read.libfm import LibfmFile, looks_like_libfm
-from iofm_ext.data.read.source import Request, Source
+from iofm_ext.data.read.source import Request, Source, ahead
 from iofm_ext.data.read.text import TextFile
 from iofm_ext.data.settings import Reading
 
@@ -39,8 +35,8 @@ def open_source(
     groups: Any = None,
     reading: Reading = Reading(),  # noqa: B008
 ) -> Source:
-    """Rows from a file, a folder, a glob, a list of those, a pandas or polars frame, an Arrow table,
-    a dict of columns, one row as a dict, a list of dicts, a 2-D array or a SciPy sparse matrix.
+    """Rows from a file, a folder, a glob, a list of those, a pandas or polars frame, an Arrow
+    table, a dict of columns, one row as a dict, a list of dicts, a 2-D array or a sparse matrix.
 
     `labels`, `weights` and `groups` hold a value for each row, where the data has no such column.
     """
@@ -147,12 +143,7 @@ class Files(Source):
         return sum(file.estimate_rows() for file in self._files)
 
     def blocks(self, request: Request) -> Iterator[Block]:
-        """The next block is read while the caller works on this one."""
-        with closing(self._read(request)) as blocks, ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(next, blocks, None)
-            while (block := coming.result()) is not None:
-                coming = reader.submit(next, blocks, None)
-                yield block
+        return ahead(self._read(request))
 
     def _read(self, request: Request) -> Generator[Block, None, None]:
         roles: set[str] = set()

@@ -1,16 +1,19 @@
 """What the encoder asks of a source of rows, and how that is matched to a table's columns."""
 
-from __future__ import annotations
-
 import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from iofm_ext.data.limits import check_columns
 from iofm_ext.data.read.blocks import Block, Cells, Column, Place
+
+Item = TypeVar("Item")
 
 _LABEL_NAMES = ("label", "click", "clicked", "target", "y")
 
@@ -39,6 +42,15 @@ class Source(ABC):
     @abstractmethod
     def estimate_rows(self) -> int:
         """Roughly how many rows there are, without reading them all."""
+
+
+def ahead(items: Generator[Item, None, None]) -> Iterator[Item]:
+    """A thread makes the next item while the caller works on this one."""
+    with closing(items), ThreadPoolExecutor(1) as maker:
+        coming = maker.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = maker.submit(next, items, None)
+            yield item
 
 
 def block_rows(width: int) -> int:

@@ -1,7 +1,5 @@
 """What all files of tables share, and those whose cells have types: Parquet and JSON Lines."""
 
-from __future__ import annotations
-
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Text files. The suffix says how one is compressed, and the user how it is encoded."""
 
-from __future__ import annotations
-
 import bz2
 import gzip
 import io

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 _SELDOM_QUOTED = ("\t", "\x01", "::")  # a quote is often just a character: "Weird Al" Yankovic
@@ -49,11 +50,12 @@ class Dialect:
         mark = self.separator
         if len(mark.encode()) > 1:
             text, mark = text.replace(mark, _STAND_IN), _STAND_IN
-        if self.quoted and mark != " " and '"' in text:  # Arrow sees no quote after a space
+        quoted = self.quoted and '"' in text
+        if quoted and mark != " ":  # Arrow sees no quote after a space
             text = re.sub(rf'{re.escape(mark)} +"(?!")', lambda _: f'{mark}"', text)
         # A last line that is too wide comes back as text, with any row that left a quote open.
         end = '-"' + mark * (width + 1)
-        data = (text + "\n" * (text[-1:] not in ("\n", "")) + end).encode()
+        data = (text + end).encode()
         names, others = list(map(str, range(width))), []
 
         def set_aside(row: csv.InvalidRow) -> str:
@@ -65,8 +67,8 @@ class Dialect:
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
             csv.ParseOptions(
                 delimiter=mark,
-                quote_char='"' if self.quoted else False,
-                newlines_in_values=self.quoted,
+                quote_char='"' if quoted else False,
+                newlines_in_values=quoted,
                 ignore_empty_lines=not empty_lines,
                 invalid_row_handler=set_aside,
             ),
@@ -78,6 +80,9 @@ class Dialect:
                 quoted_strings_can_be_null=False,
             ),
         )
+        if quoted and mark != self.separator:
+            restored = [pc.replace_substring(c, mark, self.separator) for c in table.columns]
+            table = pa.table(restored, names)
         return Tokens(table, others[:-1], others[-1].text.removesuffix(end))
 
     def widths(self, text: str) -> list[int]:
