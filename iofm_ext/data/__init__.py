@@ -4,7 +4,7 @@ from iofm_ext.data.cache import RowCache
 from iofm_ext.data.encode.format1 import migrate_encoder
 from iofm_ext.data.encoder import Encoder, UnknownTally
 from iofm_ext.data.fitting import prepare
-from iofm_ext.data.read.opening import files_of, open_source
+from iofm_ext.data.read.opening import open_source
 from iofm_ext.data.read.source import Source
 from iofm_ext.data.rows import Rows
 from iofm_ext.data.settings import EncodeSettings, Reading
@@ -17,7 +17,6 @@ __all__ = [
     "Rows",
     "Source",
     "UnknownTally",
-    "files_of",
     "migrate_encoder",
     "open_source",
     "prepare",

@@ -111,7 +111,7 @@ class Explanation:
             held = [id_ for id_ in itertools.islice(slots, width) if id_ >= 0]
             owner = 0 if fieldless else number
             names.append([encoder.feature_name(owner, id_) for id_ in held])
-        return ["|".join(held) if held else None for held in names]
+        return ["|".join(dict.fromkeys(held)) if held else None for held in names]
 
 
 def explain(predictor: Predictor, rows: Rows) -> Explanation:

@@ -294,8 +294,9 @@ def test_an_empty_row_never_shifts_scores_unnoticed(tmp_path):
     assert len(alone.encode(write(tmp_path / "one.csv", '\na\np\n""\nq\n\n'))) == 3
     with pytest.raises(ValueError, match="row 2: every cell is empty"):
         alone.encode(write(tmp_path / "one.csv", "a\np\n\nq\n"))
-    with pytest.raises(ValueError, match="row 2: every cell is empty"):
-        count("p,1\n,\nq,2\n")
+    for gap in (",", ",,"):
+        with pytest.raises(ValueError, match="row 2: every cell is empty"):
+            count(f"p,1\n{gap}\nq,2\n")
     assert count("p,\nNA,\n\n,2\n,\n,\n") == 3
     with pytest.raises(ValueError, match=r"new\.csv, row 4: every cell is empty"):
         encoder.encode([tmp_path / "new.csv", tmp_path / "log.csv"])

@@ -69,6 +69,13 @@ def test_a_line_past_the_limit_is_refused_before_it_is_unpacked(tmp_path, suffix
     assert peak < 2**25
 
 
+@pytest.mark.parametrize(("item", "cause"), [(7, "more than 1,024"), (0.5, "limit is 4,096")])
+def test_a_parquet_list_past_the_limit_is_refused(tmp_path, item, cause):
+    pd.DataFrame({"a.b": [[item] * 50_000] * 2, "y": [0, 1]}).to_parquet(tmp_path / "log.parquet")
+    with pytest.raises(ValueError, match=cause):
+        fitted(tmp_path / "log.parquet")
+
+
 def test_a_zip_of_several_files_is_refused(tmp_path):
     (tmp_path / "log.zip").write_bytes(zipped(TEXT, 2))
     with pytest.raises(ValueError, match="holds 2 files"):

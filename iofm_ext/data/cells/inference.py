@@ -9,7 +9,7 @@ import numpy as np
 from iofm_ext.data.cells.dates import Date, day_first_of, is_date, is_stamp
 from iofm_ext.data.cells.lists import SEPARATORS, Items, is_bracketed, items_of
 from iofm_ext.data.cells.numbers import Normalised, Number, may_be_thousands
-from iofm_ext.data.cells.sample import Sample, thinned
+from iofm_ext.data.cells.sample import FEW_NUMBERS, Sample, thinned
 from iofm_ext.data.cells.text import Text, text_of
 from iofm_ext.data.cells.vectors import Vector, numbers_in
 from iofm_ext.data.limits import MAX_VECTOR_LENGTH
@@ -17,7 +17,6 @@ from iofm_ext.data.spelling import MISSING_WORDS, has_digit, is_number, marks_of
 
 Format = Text | Date | Items | Vector
 
-FEW_NUMBERS = 100  # so few may be codes, such as versions
 _NEARLY_ALL = 0.9
 _LISTS_TO_JUDGE = 300
 _FORMATS = {kind.__name__.lower(): kind for kind in (Text, Number, Normalised, Date, Items, Vector)}
@@ -140,10 +139,8 @@ def _vector(sample: Sample, stated: bool = False) -> Vector | None:
     if not stated and (ids or not even):
         return None
     if length > MAX_VECTOR_LENGTH:
-        raise ValueError(
-            f"column {sample.name!r} holds vectors of {length:,} numbers; "
-            f"the limit is {MAX_VECTOR_LENGTH:,}"
-        )
+        limit = f"the limit is {MAX_VECTOR_LENGTH:,} numbers"
+        raise ValueError(f"column {sample.name!r} holds vectors that are too long: {limit}")
     return Vector(length)
 
 

@@ -11,6 +11,7 @@ from iofm_ext.data.cells.text import text_of
 from iofm_ext.data.read.blocks import Block, Column
 from iofm_ext.data.spelling import MISSING_WORDS, SEQUENCES, decimal_mark
 
+FEW_NUMBERS = 100  # so few may be codes, such as versions
 _PER_BLOCK = 1_000  # values from each of the first blocks; later ones give fewer
 _MOST_VALUES = 1_500
 _MOST_LISTS = 200
@@ -32,7 +33,7 @@ class Sample:
         most = max(min(_PER_BLOCK, 4 * _PER_BLOCK // self._blocks), 20)
         codes = np.arange(len(column.values)) if column.codes is None else column.codes
         scale = 1.0
-        if len(column.values) > most:
+        if len(column.values) > max(most, FEW_NUMBERS):
             self.complete, scale = False, len(codes) / most
             codes = np.random.default_rng(0).choice(codes, most, replace=False)
         counts, lists = np.bincount(codes), []

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from iofm_ext.data.cells.inference import FEW_NUMBERS
+from iofm_ext.data.cells.sample import FEW_NUMBERS
 from iofm_ext.data.encode.coders import Coder, Encoded
 from iofm_ext.data.encode.features import UNKNOWN, UNKNOWN_NAME
 from iofm_ext.data.encode.histogram import Histogram, default_bins
@@ -187,4 +187,4 @@ class VectorCoder(ValueCoder):
         return self.format.length
 
     def feature_name(self, part: str, id: int) -> str:
-        return f"[{id - 1}]" if id else UNKNOWN_NAME
+        return "(vector)" if id else UNKNOWN_NAME

@@ -4,7 +4,9 @@ from collections.abc import Generator, Iterable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from iofm_ext.data.limits import MAX_VECTOR_LENGTH
 from iofm_ext.data.read.blocks import Cells, factorised
 
 MOST_BLOCK_BYTES = 2**27
@@ -15,9 +17,11 @@ def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
-    is_list = pa.types.is_nested(array.type) and hasattr(array.type, "value_type")
-    if is_list and pa.types.is_floating(array.type.value_type):  # no object for each number
-        return list(array.to_numpy(zero_copy_only=False)), None
+    if isinstance(array, (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)):
+        if (pc.max(pc.list_value_length(array)).as_py() or 0) > MAX_VECTOR_LENGTH:
+            array = pc.list_slice(array, 0, MAX_VECTOR_LENGTH + 1)  # enough to be refused
+        if pa.types.is_floating(array.type.value_type):  # no object for each number
+            return list(array.to_numpy(zero_copy_only=False)), None
     if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
         return array.to_pylist(), None
     if pa.types.is_timestamp(array.type):  # in UTC, and without a Python object for each

@@ -47,11 +47,16 @@ class DelimitedFile(TableFile):
         skip the one or to score the other would move all later scores, so scoring stops there.
         """
         dialect, width, place = layout.dialect, len(layout.names), Place(self.path)
-        done, skip, unfinished, gap = 0, layout.skip, "", None
+        done, skip, unfinished = 0, layout.skip, ""
+        gaps: list[int] = []
         for chunk in self._file.chunks():
             text = unfinished + chunk + "\n" * (chunk[-1:] != "\n")
             table, others, unfinished = dialect.split(text, width, empty_lines=width == 1)
-            if not dialect.quoted and '"' in text and any(row.number > skip for row in others):
+            if (
+                not dialect.quoted
+                and '"' in text
+                and any(r.number > skip and r.text.strip() for r in others)
+            ):
                 dialect = dialect.with_quotes()
                 table, others, unfinished = dialect.split(text, width, empty_lines=width == 1)
             if skip:
@@ -62,28 +67,31 @@ class DelimitedFile(TableFile):
                 table, others = table[above:], [row for row in others if row.number > skip]
             blank = _blank(table)
             for before, row in enumerate(others):
+                if dialect.separator not in row.text and not row.text.strip():
+                    continue
+                number = done + int(np.count_nonzero(~blank[: row.number - 1 - skip - before]))
                 if row.text.replace(dialect.separator, "").strip():
-                    number = done + int((~blank[: row.number - 1 - skip - before]).sum())
                     raise ValueError(
                         f"{place.of(number)}: there are "
                         f"{'fewer' if row.actual_columns < width else 'more'} cells than the "
                         f"{width} of the other rows; look for a stray separator or quote"
                     )
+                gaps.append(number)
             if blank.any():
-                gap = done + int(blank.argmax()) if gap is None else gap
+                gaps.append(done + int(blank.argmax()))
                 table = table.filter(pa.array(~blank))
             if dialect.quoted and '"' in text and text.count("\n") > len(table):
                 _check_quotes(table, text, dialect.separator, Place(self.path, done))
-            done, skip = done + len(table), 0
-            if scoring and gap is not None and gap < done:
-                raise _in_doubt(place.of(gap))
+            done, skip, gaps = done + len(table), 0, sorted(gaps)[:1]
+            if scoring and gaps and gaps[0] < done:
+                raise _in_doubt(place.of(gaps[0]))
             if len(unfinished) > MAX_LINE_BYTES:
                 break
             yield table
         if unfinished:
             raise ValueError(f"{place.of(done)}: a quote is not closed")
-        if scoring and gap is not None and not self._last:
-            raise _in_doubt(place.of(gap))
+        if scoring and gaps and not self._last:
+            raise _in_doubt(place.of(gaps[0]))
 
 
 def _blank(table: pa.Table) -> np.ndarray:

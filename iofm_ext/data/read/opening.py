@@ -61,7 +61,7 @@ def _is_path(data: Any) -> bool:
     return isinstance(data, (str, os.PathLike))
 
 
-def files_of(pattern: str) -> list[str]:
+def _files_of(pattern: str) -> list[str]:
     """The files that a path, a folder or a glob stands for, in sorted order."""
     if os.path.isfile(pattern):
         return [pattern]
@@ -73,7 +73,8 @@ def files_of(pattern: str) -> list[str]:
         )
     else:
         found = glob.glob(pattern, recursive=True)
-    inside = (files_of(path) for path in sorted(found) if _holds_data(path))
+    named = os.path.basename(pattern).startswith(("_", ".")) and not os.path.isdir(pattern)
+    inside = (_files_of(path) for path in sorted(found) if named or _holds_data(path))
     if not (paths := list(dict.fromkeys(path for paths in inside for path in paths))):
         raise FileNotFoundError(
             f"there is no file {'with data in ' * os.path.isdir(pattern)}{pattern}"
@@ -130,7 +131,7 @@ class Files(Source):
     """Files one after another. Each may have its own format, and its own order of columns."""
 
     def __init__(self, patterns: list[Any], reading: Reading) -> None:
-        paths = [path for pattern in patterns for path in files_of(os.fspath(pattern))]
+        paths = [path for pattern in patterns for path in _files_of(os.fspath(pattern))]
         partitions = list(map(_partition, paths))
         varied = {
             k for cells in partitions for k in cells if partitions[0].get(k, cells[k]) != cells[k]
