@@ -1,5 +1,6 @@
 """Cells that hold a fixed number of numbers, such as the embedding of a text."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,18 +29,23 @@ class Vector:
 
     def matrix(self, column: Column) -> np.ndarray:
         """float32 [values, length], NaN where a cell or one of its numbers is missing."""
-        matrix = np.full((len(column.values), self.length), np.nan, np.float32)
+        shape, matrix = (len(column.values), self.length), np.empty(0)
         with np.errstate(over="ignore"):
-            for position, cell in enumerate(column.values):
-                numbers = numbers_in(cell)
-                if numbers is not None and len(numbers) == self.length:
-                    matrix[position] = numbers
-                elif (
-                    len(cell)
-                    if isinstance(cell, SEQUENCES)
-                    else meaning(cell) not in (MISSING, "[]")
-                ):
-                    raise column.error(position, f"is not a vector of {self.length} numbers")
+            if not any(isinstance(cell, str) for cell in column.values):
+                with suppress(TypeError, ValueError, OverflowError):  # a cell is missing, or wrong
+                    matrix = np.array(column.values, np.float32)
+            if matrix.shape != shape:
+                matrix = np.empty(shape, np.float32)
+                for position in range(len(matrix)):
+                    matrix[position] = self._numbers(column, position)
         if (infinite := np.isinf(matrix).any(1)).any():
             raise column.error(int(infinite.argmax()), "holds a number too large for float32")
         return matrix
+
+    def _numbers(self, column: Column, position: int) -> np.ndarray | float:
+        numbers = numbers_in(cell := column.values[position])
+        if numbers is not None and len(numbers) == self.length:
+            return numbers
+        if len(cell) if isinstance(cell, SEQUENCES) else meaning(cell) not in (MISSING, "[]"):
+            raise column.error(position, f"is not a vector of {self.length} numbers")
+        return np.nan

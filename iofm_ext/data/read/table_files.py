@@ -137,10 +137,14 @@ class JsonLinesFile(TableFile):
         first = 1
         for text in self._file.chunks():
             lines = text.removesuffix("\n").split("\n")
-            yield (
-                [self._object(line, n) for n, line in enumerate(lines, first) if line.strip()],
-                len(text),
-            )
+            filled, rows = list(filter(str.strip, lines)), []
+            with suppress(ValueError, RecursionError):  # all at once is several times quicker
+                rows = json.loads(f"[{','.join(filled)}]")
+            if len(rows) != len(filled) or set(map(type, rows)) - {dict}:
+                rows = [
+                    self._object(line, n) for n, line in enumerate(lines, first) if line.strip()
+                ]
+            yield rows, len(text)
             first += len(lines)
 
     def _object(self, line: str, number: int) -> dict[str, Any]:
