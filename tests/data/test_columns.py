@@ -1,9 +1,11 @@
 """Each column gets one format and one kind, and keeps them."""
 
 import json
+import uuid
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from data_helpers import assert_same_rows, fitted, names, write, write_csv
@@ -215,3 +217,29 @@ def test_a_mistyped_role_is_refused_when_growing(tmp_path):
     path = write(tmp_path / "log.csv", "x,y\na,0\nb,1\n")
     with pytest.raises(ValueError, match="no column 'typo'"):
         prepare(path, EncodeSettings(weight="typo"), encoder=fitted(path)[0])
+
+
+def test_recboles_tokens_are_ids():
+    cells = np.random.default_rng(0).integers(900, size=1500)
+    assert one_column(cells, "user_id:token")[0].fields[0].kind == "category"
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_intervals_are_categories(right):
+    cells = pd.cut(np.random.default_rng(0).normal(size=300), 3, right=right)
+    encoder, rows = one_column(cells)
+    assert names(encoder, rows) == list(map(str, cells))
+    assert_same_rows(one_column(list(map(str, cells)))[1], rows)
+
+
+def test_arrows_newer_types():
+    codes = np.arange(60) % 3
+    uuids, words = [uuid.UUID(int=7**n) for n in (40, 41, 42)], ["a", "b", "c"]
+    vectors = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
+    viewed = pa.DictionaryArray.from_arrays(codes, pa.array(words, pa.string_view()))
+    for typed, plain in [
+        (pa.array([uuids[n].bytes for n in codes], pa.uuid()), [str(uuids[n]) for n in codes]),
+        (viewed, [words[n] for n in codes]),
+        (pa.FixedShapeTensorArray.from_numpy_ndarray(vectors), vectors),
+    ]:
+        assert_same_rows(one_column(typed)[1], one_column(plain)[1])

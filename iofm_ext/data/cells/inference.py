@@ -23,11 +23,12 @@ _FORMATS = {kind.__name__.lower(): kind for kind in (Text, Number, Normalised, D
 _EPOCHS = ((5e8, 4e9), (5e11, 4e12))  # seconds and milliseconds, from 1985 to 2096
 _SERIAL_DAYS = (30_000, 60_000)  # as a spreadsheet numbers them
 _ID_ITEM = re.compile(r"-?[\w-]*\d[\w-]*")
+_INTERVAL = re.compile(r"\([^,]+, [^,]+\]|\[[^,]+, [^,]+\)")  # a bin, as `pandas.cut` names it
 _INDEX_NAME = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # a frame's index, saved by accident
 # These two match a name as `_words` gives it.
 _TIME_NAME = re.compile(r"time|date|stamp|epoch|created|updated|hour|day|\b(ts|dt|ds)\b| at$")
 _THINGS = "user|item|artist|movie|product|song|track|customer|account|session|shop|store|ad"
-_ID_NAME = re.compile(rf"\b(id|[gu]?uid|sku|zip|code)( \d+)?$|^id\b|^({_THINGS})(id)?$")
+_ID_NAME = re.compile(rf"\b(id|[gu]?uid|sku|zip|code|token)( \d+)?$|^id\b|^({_THINGS})(id)?$")
 
 
 def format_state(format: Format) -> dict[str, Any]:
@@ -59,6 +60,8 @@ def _infer(sample: Sample) -> tuple[str, Format]:
     texts, name = sample.texts, _words(sample.name)
     if sample.empty or _INDEX_NAME.fullmatch(sample.name):
         return "ignore", Text()
+    if any(map(_INTERVAL.fullmatch, texts)):
+        return "category", Text()
     if vector := _vector(sample):
         return "vector", vector
     if sample.lists or all(map(is_bracketed, texts)):

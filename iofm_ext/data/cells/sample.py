@@ -43,7 +43,10 @@ class Sample:
                 lists += [cell] * bool(len(cell))
             elif isinstance(cell, dict):
                 problem = column.error(position, "is a dict")
-                raise TypeError(f"{problem}; a cell must be a string, a number, a date or a list")
+                raise TypeError(
+                    f"{problem}; a cell must be a string, a number, a date or a list. Flatten the "
+                    "column, or give it the kind 'ignore'"
+                )
             elif (text := text_of(cell)) not in MISSING_WORDS:
                 self._found.setdefault(text, [cell, 0.0])[1] += scale * counts[position]
         self.lists += thinned(lists, _MOST_LISTS // self._blocks + 1)

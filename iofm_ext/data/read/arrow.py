@@ -16,7 +16,14 @@ def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+        values = array.dictionary
+        if pa.types.is_string_view(values.type):  # as polars has them; Arrow cannot take from it
+            values = values.cast(pa.large_string())
+        array = values.take(array.indices)
+    if isinstance(array, pa.ExtensionArray):  # such as a UUID, or a tensor that holds a vector
+        if isinstance(array, pa.UuidArray):
+            return factorised(array.to_pylist())
+        array = array.storage
     if isinstance(array, (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)):
         if (pc.max(pc.list_value_length(array)).as_py() or 0) > MAX_VECTOR_LENGTH:
             array = pc.list_slice(array, 0, MAX_VECTOR_LENGTH + 1)  # enough to be refused
