@@ -1,5 +1,6 @@
 """`iofm predict`."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -14,12 +15,16 @@ from iofm_ext.training.storage import atomic_path
 Scored = Iterator[tuple[dict[str, Any], Floats]]  # the kept columns as Arrow arrays, and the scores
 
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # a spreadsheet may part cells at ; and tabs too
+_OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".xlsx", ".feather")
 
 
 def run(arguments: Namespace) -> None:
     out, names = arguments.out, list(dict.fromkeys(arguments.keep))
     if "score" in names:
         raise ValueError("cannot keep a column called 'score' beside the scores")
+    suffix = os.path.splitext(out or "")[1].lower()
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(f"cannot write {suffix} files: end the name with .csv, .tsv or .parquet")
     check_outputs([out], [arguments.model, *arguments.files])
     predictor, source, tally = open_inputs(arguments)
 
@@ -28,19 +33,20 @@ def run(arguments: Namespace) -> None:
             tally.add(rows)
             yield kept, predictor.finish(predictor.raw_scores(rows))
 
-    if out and out.lower().endswith((".parquet", ".pq")):
+    if suffix in (".parquet", ".pq"):
         _write_parquet(out, names, scored())
     else:
         # Nine digits hold a float32. A regression's labels may lie far from 0, and need all.
-        _write_csv(out, names, scored(), "%r" if predictor.task == "regression" else "%.9g")
+        number = "%r" if predictor.task == "regression" else "%.9g"
+        _write_csv(out, names, scored(), number, "\t" if suffix == ".tsv" else ",")
     report_class(predictor)
     report_unknown(tally)
 
 
-def _write_csv(path: str | None, names: list[str], blocks: Scored, number: str) -> None:
-    line = "%s," * len(names) + number + "\n"
+def _write_csv(path: str | None, names: list[str], blocks: Scored, number: str, mark: str) -> None:
+    line = f"%s{mark}" * len(names) + number + "\n"
     # Held back, so that a file that cannot be read prints nothing.
-    header = ",".join([*map(_cell, names), "score\n"])
+    header = mark.join([*map(_cell, names), "score\n"])
     with text_output(path) as file:
         for kept, scores in blocks:
             columns = [map(_cell, kept[name].to_pylist()) for name in names]

@@ -32,6 +32,13 @@ def test_kept_text_is_as_written_and_no_formula(saved, tmp_path):
     assert "'score'" in refusal("predict", saved, rows, "--keep", "score")
 
 
+def test_the_output_is_what_its_suffix_says(saved, tmp_path):
+    rows, out = written(log(8), tmp_path / "rows.csv"), tmp_path / "scores.tsv"
+    iofm("predict", saved, rows, "--keep", "user", "--out", out)
+    assert pd.read_csv(out, sep="\t")["user"].tolist() == log(8)["user"].tolist()
+    assert ".gz" in refusal("predict", saved, rows, "--out", tmp_path / "scores.csv.gz")
+
+
 def test_kept_columns_keep_their_types(saved, tmp_path):
     rows, out = tmp_path / "rows.parquet", tmp_path / "scores.parquet"
     frame = log(3).assign(
