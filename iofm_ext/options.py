@@ -150,6 +150,7 @@ class RoleOptions(Section):
     group: str | None = option(
         None, TEXT, "the column of groups, such as the user", KEPT, parameter=False
     )
+    time: str | None = option(None, TEXT, "the column of times; the latest rows validate", KEPT)
 
 
 @dataclass(frozen=True)

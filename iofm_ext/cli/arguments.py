@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from iofm_ext import presets
-from iofm_ext.options import OPTIONS, SECTIONS, ReadingOptions, RoleOptions, declared_in
+from iofm_ext.options import OPTIONS, SECTIONS, ReadingOptions, declared_in
 from iofm_ext.ranges import PAIRS
 from iofm_ext.version import __version__
 
@@ -30,7 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     evaluate = _scoring_arguments(command("evaluate", "measure a model on labelled rows"))
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
-    _add_options(evaluate, declared_in(RoleOptions))
+    _add_options(evaluate, ["label", "weight", "group"])
 
     predict = _scoring_arguments(command("predict", "score rows, in their order"))
     predict.add_argument("--out", metavar="FILE", help="CSV or .parquet; default: standard output")

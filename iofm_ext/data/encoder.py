@@ -22,6 +22,8 @@ from iofm_ext.data.read.source import Request
 from iofm_ext.data.rows import Rows, is_mostly_padding
 from iofm_ext.data.settings import EncodeSettings
 
+_OPTIONAL_ROLES = ("weight", "group", "time")
+
 
 @dataclass
 class Encoder:
@@ -105,7 +107,7 @@ class Encoder:
         """What to read from a source."""
         if not labelled:
             return self._scoring
-        roles, optional = requested_roles(self.settings), frozenset({"weight", "group"})
+        roles, optional = requested_roles(self.settings), frozenset(_OPTIONAL_ROLES)
         return replace(self._scoring, roles=roles, optional=optional)
 
     def encode_block(self, block: Block, labelled: bool = False) -> Iterator[Rows]:
@@ -231,11 +233,8 @@ class Encoder:
 
 def requested_roles(settings: EncodeSettings) -> dict[str, str | None]:
     """The label, whose column is looked for if it has no name, and the named roles beside it."""
-    names = {"label": settings.label, "weight": settings.weight, "group": settings.group}
-    given: dict[str, str | None] = {
-        role: str(name) for role, name in names.items() if name is not None
-    }
-    return {"label": None, **given}
+    names = {role: getattr(settings, role) for role in ("label", *_OPTIONAL_ROLES)}
+    return {"label": None} | {role: str(name) for role, name in names.items() if name is not None}
 
 
 def printable(text: str) -> str:

@@ -16,14 +16,13 @@ from iofm_ext.data.encode.sparse import SparseFeatures
 from iofm_ext.data.encode.table import TableFeatures, stated_kinds
 from iofm_ext.data.encode.targets import Targets
 from iofm_ext.data.encoder import Encoder, requested_roles
+from iofm_ext.data.hold_out import HoldOut, Labelled
 from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.read.opening import open_source
 from iofm_ext.data.read.source import Request, Source
 from iofm_ext.data.rows import Rows, is_mostly_padding
 from iofm_ext.data.settings import EncodeSettings
 
-MOST_HELD_OUT = 500_000  # rows; they stay in memory, and more would not sharpen a metric
-FEWEST_HELD_OUT = 5
 _MOST_SLOTS_IN_MEMORY = 2**25  # of training rows that are mostly padding
 
 
@@ -38,8 +37,8 @@ def prepare(
 ) -> tuple[Encoder, Rows | RowCache, Rows | None]:
     """Fit an encoder on the training rows; return it, those rows and the validation rows.
 
-    Without `valid`, the share `hold_out` of `data` is set aside first, evenly over the classes;
-    the validation rows are None if that would be only a handful.
+    Without `valid`, the share `hold_out` of `data` is set aside first: the latest rows, whole
+    groups, or some of each class. The validation rows are None if that would be only a handful.
     With `cache`, a folder, the data is streamed twice and the training rows stay on disk.
     They go to a temporary file too if a few long cells would pad all the others.
     With `encoder`, a copy of it grows by the new values, and keeps every id that it had.
@@ -47,9 +46,6 @@ def prepare(
     if not 0 <= hold_out < 1:
         raise ValueError(f"hold_out must be at least 0 and less than 1, not {hold_out}")
     source = open_source(data)
-    share = 0.0 if valid is not None else hold_out
-    if share:
-        share = min(share, MOST_HELD_OUT / max(source.estimate_rows(), 1))
     growing = encoder is not None
     if encoder is None:
         settings = settings or EncodeSettings()
@@ -58,17 +54,28 @@ def prepare(
         earlier, encoder = requested_roles(encoder.settings), _copy(encoder, settings)
         settings, request = encoder.settings, encoder.request(labelled=True)
         renamed = {role for role, name in request.roles.items() if name != earlier.get(role)}
-        request = replace(request, optional=request.optional - renamed)
+        request = replace(request, optional=request.optional - renamed - {"time"})
 
     blocks = list(source.blocks(request)) if cache is None else None
     encoder = encoder or _new_encoder(source, request, blocks, settings)
+    if growing and "time" in renamed:
+        heads = blocks or source.blocks(replace(request, heads=True))
+        encoder.targets.decide_time(samples_of(heads, encoder.columns)[1])
+
+    def labelled(request: Request) -> Labelled:
+        for block in source.blocks(request) if blocks is None else blocks:
+            if not growing:
+                encoder.targets.observe(block)
+            yield block, encoder.targets.labels(block, fitting=not growing)
+
+    share = 0.0 if valid is not None else hold_out
+    size = sum(block.size for block in blocks) if blocks else source.estimate_rows() if share else 0
+    # From a copy: an encoder keeps its first request, and this one has no fields yet.
+    roles_alone = replace(replace(encoder).request(labelled=True), columns=[])
+    chosen = HoldOut(share, size, seed, encoder.targets, lambda: labelled(roles_alone))
     held_out: list[np.ndarray] = []  # a bit for each row
-    rng = np.random.default_rng(seed)
-    for block in source.blocks(request) if blocks is None else blocks:
-        if not growing:
-            encoder.targets.observe(block)
-        labels = encoder.targets.labels(block, fitting=not growing)
-        held = _held_out(labels, share, settings.task == "binary", rng)
+    for block, labels in labelled(request):
+        held = chosen.of(block, labels)
         encoder.features.observe(block, ~held, labels)
         held_out.append(np.packbits(held))
     if not held_out:
@@ -114,7 +121,7 @@ def _check_settings(block: Block, settings: EncodeSettings) -> None:
     if block.entries is not None:
         if settings.columns:
             raise ValueError("column kinds apply to tables; libFM rows have no columns")
-        for role in ("weight", "group"):
+        for role in ("weight", "group", "time"):
             if getattr(settings, role) is not None and role not in block.roles:
                 raise ValueError(f"libFM rows have no column for the {role}")
     elif settings.field_groups is not None:
@@ -122,26 +129,11 @@ def _check_settings(block: Block, settings: EncodeSettings) -> None:
 
 
 def _copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
-    """A copy to grow. Of new settings it takes only the columns of the label, weight and group."""
+    """A copy to grow. Of new settings it takes only the columns that have roles."""
     header, arrays = encoder.state()
     if settings is not None:
         header["settings"].update({r: n for r, n in requested_roles(settings).items() if n})
     return Encoder.from_state(header, {name: array.copy() for name, array in arrays.items()})
-
-
-def _held_out(
-    labels: np.ndarray, share: float, by_class: bool, rng: np.random.Generator
-) -> np.ndarray:
-    held = np.zeros(len(labels), bool)
-    if share * len(labels) < FEWEST_HELD_OUT:
-        return held
-    as_first = (labels > 0.5) == (labels[0] > 0.5)
-    for stratum in (as_first, ~as_first) if by_class else (~held,):
-        rows = np.flatnonzero(stratum)
-        if len(rows) > 1:
-            count = min(max(round(share * len(rows)), 1), len(rows) - 1)
-            held[rng.choice(rows, count, replace=False)] = True
-    return held
 
 
 def _drained(blocks: list[Block]) -> Iterable[Block]:

@@ -27,7 +27,8 @@ class Dataset:
 
     def split(self, plan: Plan) -> Split:
         """With the validation rows that were given, or else those that the plan holds out."""
-        if plan.hold_out and (unit := plan.count_unit):
+        # The rows of one time or of one group have both the clicks and the misses of their cells.
+        if plan.hold_out and (unit := plan.count_unit) and not (plan.time or plan.group):
             return self._thinned(plan, unit)
         return self._encoded(plan, plan.hold_out)
 

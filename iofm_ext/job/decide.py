@@ -145,7 +145,7 @@ def _encoded(
     if not len(split.rows):
         raise ValueError("there are no training rows")
     for role, name in within(plan.stated, RoleOptions).items():
-        if getattr(read(split.rows, 0, 1), f"{role}s") is None:
+        if role != "time" and getattr(read(split.rows, 0, 1), f"{role}s") is None:
             raise ValueError(f"the training data has no column {name!r} for the {role}")
 
     held = [split.valid] if plan.hold_out and split.valid is not None else []
@@ -163,7 +163,7 @@ def _encoded(
     size = defaults.Size(
         plan.task, len(split.rows), observations, len(dims), sum(dims), encoder.fieldless, validated
     )
-    return plan, split, size
+    return plan, split, replace(size, apart=bool(plan.time) or plan.group in encoder.columns)
 
 
 def _fm_plan(plan: Plan, chosen: dict[str, Any], size: defaults.Size) -> Plan:

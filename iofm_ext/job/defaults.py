@@ -30,6 +30,7 @@ class Size:
     features: int
     fieldless: bool
     validated: bool
+    apart: bool = False  # whether only the held-out rows show the latest time, or some groups' ids
 
 
 def for_reading(rows: int, observations: float) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def for_training(model: Any, size: Size) -> dict[str, Any]:
     most_epochs = int(min(max(_PAIRS_IN_A_RUN / pairs_an_epoch, 12), max(100, 1000 / steps)))
     return {
         "model": model,
-        "refit": rows <= _REFIT_UP_TO_ROWS,
+        "refit": rows <= _REFIT_UP_TO_ROWS or size.apart,
         "pretrain": model == "fnn",
         "embed_dim": 8 if model == "ffm" else width,
         "attention_dim": width,

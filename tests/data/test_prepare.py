@@ -5,7 +5,7 @@ import pytest
 import torch
 from data_helpers import assert_same_rows, fitted, shop_log, write_csv
 
-from iofm_ext.data import EncodeSettings, RowCache, Rows, fitting, prepare, synthetic
+from iofm_ext.data import EncodeSettings, RowCache, Rows, hold_out, prepare, synthetic
 from iofm_ext.data.read import frames
 
 
@@ -23,7 +23,7 @@ def test_what_is_held_out(monkeypatch):
     assert prepare(shop_log(20))[2] is None
     _, train, valid = prepare(shop_log(), valid=shop_log(7))
     assert (len(train), len(valid)) == (120, 7)
-    monkeypatch.setattr(fitting, "MOST_HELD_OUT", 20)
+    monkeypatch.setattr(hold_out, "MOST_HELD_OUT", 20)
     assert len(prepare(shop_log(1000))[2]) == 20
 
 

@@ -24,8 +24,9 @@ _STAMP = re.compile(
     rf"""(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{{0,6}},?\ )?
     (?: (?P<a>\d{{4}}|\d\d?|{_MONTH}) (?P<mark>[-/.]\ ?|\ ) (?P<b>\d\d?|{_MONTH}) (?:st|nd|rd|th)?
         (?:[-/.,]\ ?|\ ) (?P<c>\d{{4}}|\d\d?) (?:$|[T_]|,?\ +) )?
-    (?: (?P<hour>\d\d?) : (?P<minute>\d\d) (?: :\d\d (?:[.,]\d+)? )? \ ? (?P<half>[ap]m)?
-        \ ? (?:Z|UTC|GMT)? (?: (?P<sign>[-+]) (?P<hours>\d\d) :? (?P<minutes>\d\d)? )? )?""",
+    (?: (?P<hour>\d\d?) : (?P<minute>\d\d) (?: :(?P<second>\d\d) (?:[.,]\d+)? )?
+        \ ? (?P<half>[ap]m)? \ ? (?:Z|UTC|GMT)?
+        (?: (?P<sign>[-+]) (?P<hours>\d\d) :? (?P<minutes>\d\d)? )? )?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _ISO_LINES = re.compile(
@@ -100,7 +101,7 @@ def _seconds(match: re.Match[str], day_first: bool) -> float:
             return math.nan
         if match["half"]:
             hour = hour % 12 + 12 * (match["half"].lower() == "pm")
-        seconds += 3600 * hour + 60 * minute
+        seconds += 3600 * hour + 60 * minute + min(int(match["second"] or 0), 59)
         if match["sign"]:
             offset = 3600 * int(match["hours"]) + 60 * int(match["minutes"] or 0)
             seconds += offset if match["sign"] == "-" else -offset

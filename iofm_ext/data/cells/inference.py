@@ -56,6 +56,13 @@ def decide(sample: Sample, stated: str | None) -> tuple[str, Format]:
     return kind, _number(sample) if numeric else Text()
 
 
+def time_format(sample: Sample) -> Date | Number:
+    """For a column that orders rows. Numbers do that as they are, whatever they count."""
+    if _are_numbers(sample):
+        return _date_in_digits(sample) or _number(sample)
+    return _date(sample)
+
+
 def _infer(sample: Sample) -> tuple[str, Format]:
     texts, name = sample.texts, _words(sample.name)
     if sample.empty or _INDEX_NAME.fullmatch(sample.name):

@@ -103,7 +103,7 @@ def samples_of(
             if name not in ignored:
                 columns.setdefault(name, Sample(name)).add(column)
         for role, column in block.roles.items():
-            roles.setdefault(role, Sample(role)).add(column)
+            roles.setdefault(role, Sample(column.name)).add(column)
     samples = [*columns.values(), *roles.values()]
     marks = {sample: decimal_mark(sample.texts) for sample in samples if sample.marked}
     shown = set(marks.values()) - {None}

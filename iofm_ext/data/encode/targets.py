@@ -1,4 +1,4 @@
-"""Labels, weights and groups."""
+"""Labels, weights, groups and times."""
 
 import hashlib
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from iofm_ext.data.cells.inference import format_from, format_state, time_format
 from iofm_ext.data.cells.numbers import Number
 from iofm_ext.data.cells.sample import Sample
 from iofm_ext.data.cells.text import text_of
@@ -55,6 +56,7 @@ class Targets:
     classes: list[Any] = field(default_factory=list)  # as the user spelt them, negative first
     origin: float = 0.0
     decimals: dict[str, str | None] = field(default_factory=dict)  # by role
+    time_format: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self._from_text = False
@@ -65,12 +67,23 @@ class Targets:
     def decide(self, samples: dict[str, Sample]) -> None:
         """Take the decimal marks and the origin from a sample of each role."""
         self.decimals = {role: sample.decimal for role, sample in samples.items()}
+        self.decide_time(samples)
         if self.task == "regression" and "label" in samples:
             keys = [meaning(cell, self.decimals["label"]) for cell in samples["label"].cells]
             numbers = np.array([key for key in keys if not isinstance(key, str)] or [0], float)
             numbers = numbers.clip(-_LARGEST, _LARGEST)
             if abs(numbers.mean()) > _FAR_FROM_ZERO * numbers.std():
                 self.origin = float(np.median(numbers))
+
+    def decide_time(self, samples: dict[str, Sample]) -> None:
+        self.time_format = format_state(time_format(samples["time"])) if "time" in samples else None
+
+    def times(self, block: Block) -> np.ndarray:
+        """Each row's time as a float64 that is larger for later ones; NaN if it has none."""
+        assert self.time_format is not None
+        format, column = format_from(self.time_format), block.roles["time"]
+        numeric = isinstance(format, Number)
+        return column.per_row(format.numbers(column, True) if numeric else format.seconds(column))
 
     def observe(self, block: Block) -> None:
         """Takes the first two classes in order of appearance, so that an error names the third."""
@@ -118,8 +131,8 @@ class Targets:
         if self.task != "binary":
             return column.per_row(self._numbers(column, "label") - self.origin)
         codes = {key: code for code, key in enumerate(self._class_keys())}
-        if fitting and codes.keys() <= {0, 1}:  # whichever came first
-            codes = {key: int(key) for key in codes}
+        if fitting and codes.get(1) == 0:  # 1 is 1 whichever came first, and before the other shows
+            codes = {key: 1 - code for key, code in codes.items()}
         rates = codes.keys() == {0, 1}
         if not fitting and set(codes) in _USUAL_PAIRS:
             codes[0] = codes[-1] = 1 - codes[1]
@@ -149,7 +162,7 @@ class Targets:
                 self._numbers(weights, "weight", 0).astype(np.float32)
             )
         if groups := block.roles.get("group"):
-            targets["groups"] = _group_codes(groups)
+            targets["groups"] = group_codes(groups)
         return targets
 
     def _decimal(self, column: Column, role: str) -> str | None:
@@ -177,7 +190,7 @@ def _label_column(block: Block) -> Column:
     return block.roles["label"]
 
 
-def _group_codes(column: Column) -> np.ndarray:
+def group_codes(column: Column) -> np.ndarray:
     """A stable 64-bit hash of each row's group, so that blocks and files agree without a table."""
     whole = Number(".", whole=True)  # but NA may be Namibia
     keys = [whole.key(cell, ".") or text_of(cell) for cell in column.cells]
