@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, zip_longest
@@ -74,10 +75,18 @@ def prepare(
     roles_alone = replace(replace(encoder).request(labelled=True), columns=[])
     chosen = HoldOut(share, size, seed, encoder.targets, lambda: labelled(roles_alone))
     held_out: list[np.ndarray] = []  # a bit for each row
+    unused: dict[str, None] = {}
     for block, labels in labelled(request):
         held = chosen.of(block, labels)
         encoder.features.observe(block, ~held, labels)
         held_out.append(np.packbits(held))
+        unused |= dict.fromkeys(_new_columns(encoder, block) if growing else ())
+    if unused:
+        warnings.warn(
+            f"not used: {', '.join(map(repr, unused))}. A model cannot gain a column when it is "
+            "trained further; train a new one for that",
+            stacklevel=2,
+        )
     if not held_out:
         raise ValueError("the training data has no rows")
     if not growing:
@@ -107,7 +116,7 @@ def _new_encoder(
     columns, roles = samples_of(chain([first], sampled), ignored)
     if blocks is None and any(sample.empty for sample in columns.values()):  # it may start late
         columns, roles = samples_of(source.blocks(request), ignored)
-    targets = Targets(settings.task)
+    targets = Targets(settings.task, list(settings.classes or ()))
     targets.decide(roles)
     if first.entries is not None:
         return Encoder(settings, SparseFeatures(settings), targets)
@@ -134,6 +143,17 @@ def _copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
     if settings is not None:
         header["settings"].update({r: n for r, n in requested_roles(settings).items() if n})
     return Encoder.from_state(header, {name: array.copy() for name, array in arrays.items()})
+
+
+def _new_columns(encoder: Encoder, block: Block) -> list[str]:
+    """Those of a table, or libffm's fields, that the first training data did not have."""
+    if isinstance(features := encoder.features, SparseFeatures):
+        fields = block.entries and block.entries.fields
+        new = () if fields is None else np.setdiff1d(fields, features.field_numbers)
+        return [f"field{number}" for number in new]
+    used = (column.name for column in (*block.columns.values(), *block.roles.values()))
+    known = {*encoder.layout, *used, ""}
+    return [name for name in block.layout if name not in known]
 
 
 def _drained(blocks: list[Block]) -> Iterable[Block]:

@@ -56,6 +56,7 @@ class EncodeSettings:
     hash_buckets: int = 65_536
     bins: int | None = None
     field_groups: str | None = None  # path of libFM's group file
+    classes: list[Any] | None = None  # both, for training rows that may show only one
     time: str | None = None  # the column whose latest rows are held out
 
     def __post_init__(self) -> None:

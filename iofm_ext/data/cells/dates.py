@@ -143,7 +143,7 @@ class Date:
         for position, cell in enumerate(cells):
             key = meaning(cell, decimal)
             if self.digits and type(key) is int:
-                key = _with_minutes("20" * (self.digits == "YYMMDDHH") + str(key))
+                key = _with_minutes("20" * self.digits.startswith("YYMM") + str(key))
             if match := _stamp(key):
                 order = day_first
                 if order is None and _order_matters(match):  # nobody writes month.day.year

@@ -127,7 +127,7 @@ def _date_in_digits(sample: Sample) -> Date | None:
     if all(is_stamp(str(key)) for key in keys) and not (short and "hour" in name):
         return Date(digits="YYYYMMDDHH" if len(str(keys[0])) == 10 else None)
     if short:
-        return Date(digits="YYMMDDHH")
+        return Date(digits="YYMMDD" if len(str(keys[0])) == 6 else "YYMMDDHH")
     ranges = (*_EPOCHS, _SERIAL_DAYS) if re.search(r"date|\bday\b", name) else _EPOCHS
     counts = all(any(low < float(key) < high for low, high in ranges) for key in keys)
     return Date(decimal=sample.decimal) if counts else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from iofm_ext.data.cells.dates import calendar_parts
+from iofm_ext.data.cells.dates import PARTS, calendar_parts
 from iofm_ext.data.cells.numbers import Normalised
 from iofm_ext.data.cells.text import Text
 from iofm_ext.data.encode.features import Field
@@ -68,13 +68,16 @@ class Coder:
     def finish(self) -> None:
         """Choose the fields if they are not chosen yet; then give ids to the frequent values."""
         new, most = not self.vocabularies, self._settings.max_categories
+        buckets = self._settings.hash_buckets
         if new:
             self._choose_fields()
         for part, vocabulary in self.vocabularies.items():
             counts = self.counts[part]
             fitted = vocabulary.grow(counts, self._min_count(), most, self._gaps_have_ids)
             if new and (counts.overflowed or not fitted) and vocabulary.edges is None:
-                self.vocabularies[part] = replace(vocabulary, buckets=self._settings.hash_buckets)
+                self.vocabularies[part] = replace(vocabulary, buckets=buckets)
+            elif not (new or fitted or vocabulary.buckets):
+                self.vocabularies[part] = replace(vocabulary, buckets=buckets, buckets_last=True)
         self.counts.clear()
 
     def _choose_fields(self) -> None:
@@ -107,7 +110,7 @@ class Coder:
 
 
 class DateCoder(Coder):
-    """A field for each part of the calendar that varies in training."""
+    """A field for each part of the calendar that varies in training, or will on the next days."""
 
     key_format = Normalised()
 
@@ -125,7 +128,11 @@ class DateCoder(Coder):
 
     def _choose_fields(self) -> None:
         varied = [part for part, n in self.counts.items() if len(n.of.keys() - {MISSING}) > 1]
-        self.vocabularies = {part: Vocabulary(self.key_format) for part in varied or ["weekday"]}
+        # A model cannot gain a field, and the first log may span one day or one hour.
+        timed = "HH" in (self.format.digits or "") or self.counts["hour"].of.keys() - {MISSING, 0}
+        dated = self.counts["year"].of.keys() - {MISSING, 1970}  # as a time alone is not
+        parts = {*varied, *["hour"] * bool(timed), *["weekday"] * bool(dated or not timed)}
+        self.vocabularies = {part: Vocabulary(self.key_format) for part in PARTS if part in parts}
 
     def encode(self, column: Column) -> list[Encoded]:
         return [

@@ -40,8 +40,9 @@ _RULES = [
     "true, no and false are 1 and 0. As a number, a fraction below 2^20 is rounded to float32.",
     "If the key is values[i], the id is first_value_id + i.",
     "Else, if the key is '', the id is -1.",
-    "Else, if the key is a number and edges is not null, the id is 1 + the count of edges <= key.",
-    "Else, if buckets is not 0, the id is 1 + crc32(key as UTF-8 text) mod buckets.",
+    "Else, if the key is a number and edges is not null, the id is 1 + the count of edges <= key. "
+    "This does not hold in a field of the kind 'number' that has buckets.",
+    "Else, if buckets is not 0, the id is first_bucket_id + crc32(key as UTF-8 text) mod buckets.",
     "Else the id is 0. (iofm_ext itself first tries other spellings of a new value.)",
     "Kind 'date': the key is the field's part of the moment in UTC. Monday is weekday 1.",
     "Kinds 'multi' and 'history': split the cell at the format's separator, and leave out missing "

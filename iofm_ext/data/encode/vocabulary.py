@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import compress, filterfalse, repeat
+from itertools import compress, count, filterfalse, repeat
 from typing import Any
 
 import numpy as np
@@ -52,8 +52,9 @@ class Counts:
 class Vocabulary:
     """A field's ids in order: unknown, the bins or the hash buckets, then one for each of `values`.
 
-    Values come last so that the vocabulary can grow without moving an id. A value that training
-    never saw takes the id of a known one that says the same, if there is exactly one.
+    Values come last so that the vocabulary can grow without moving an id; only one that fills up
+    as it grows gets its buckets after them. A value that training never saw takes the id of a
+    known one that says the same, if there is exactly one.
     """
 
     format: Text
@@ -63,18 +64,24 @@ class Vocabulary:
     twins: list[Key] = field(default_factory=list)  # seen too seldom, but say what a value says
     lenient: bool = True
     spelt: dict[str, str] = field(default_factory=dict)  # how to show normalised values
+    buckets_last: bool = False
 
     @property
     def first_value(self) -> int:
-        return 1 + (self.buckets if self.edges is None else len(self.edges) + 1)
+        bins = 0 if self.edges is None else len(self.edges) + 1
+        return 1 + bins + self.buckets * (not self.buckets_last)
+
+    @property
+    def first_bucket(self) -> int:
+        return self.size - self.buckets if self.buckets_last else 1
 
     @property
     def size(self) -> int:
-        return self.first_value + len(self.values)
+        return self.first_value + len(self.values) + self.buckets * self.buckets_last
 
     @cached_property
     def _ids(self) -> dict[Key, int]:
-        return dict(zip(self.values, range(self.first_value, self.size), strict=True))
+        return dict(zip(self.values, count(self.first_value)))
 
     @property
     def missing_id(self) -> int:
@@ -141,7 +148,7 @@ class Vocabulary:
         keys = self.format.keys(column)
         ids = list(map(self._ids.get, keys, repeat(UNKNOWN)))
         if UNKNOWN in ids:
-            cells, buckets = column.cells, self.buckets
+            cells, buckets, first = column.cells, self.buckets, self.first_bucket
             rest = [position for position, id in enumerate(ids) if not id]
             alike = self._alike([cells[position] for position in rest], self.format.mark(column))
             for position, id in zip(rest, alike, strict=True):
@@ -150,18 +157,18 @@ class Vocabulary:
                 elif (key := keys[position]) == MISSING:
                     ids[position] = ABSENT
                 elif buckets:
-                    ids[position] = 1 + zlib.crc32(str(key).encode(errors="replace")) % buckets
+                    ids[position] = first + zlib.crc32(str(key).encode(errors="replace")) % buckets
         return np.array(ids, np.int32)
 
     def name(self, id: int) -> str:
+        if 0 <= id - self.first_bucket < self.buckets:
+            return f"(bucket {id - self.first_bucket})"
         if id >= self.first_value:
             key = self.values[id - self.first_value]
             text = f"{key:.7g}" if isinstance(key, float) else str(key) or "(missing)"
             return self.spelt.get(str(key), text)
-        if id == UNKNOWN:
+        if id == UNKNOWN or self.edges is None:
             return UNKNOWN_NAME
-        if self.edges is None:
-            return f"(bucket {id - 1})"
         bounds = [f"{edge:.7g}" if edge % 1 else f"{edge:.15g}" for edge in self.edges]
         if id == 1:
             return f"< {bounds[0]}" if bounds else "(any number)"
@@ -173,6 +180,7 @@ class Vocabulary:
             "first_value_id": self.first_value,
             "edges": self.edges,
             "buckets": self.buckets,
+            "first_bucket_id": self.first_bucket,
         }
 
     def state(self) -> dict[str, Any]:
