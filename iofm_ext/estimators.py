@@ -95,9 +95,8 @@ class Estimator(_Parameters, BaseEstimator):
         on_check: OnCheck | None = None,
     ) -> SomeEstimator:
         """Train further on newer rows, whose new values join the vocabulary."""
-        if earlier := getattr(self, "predictor_", None):
-            self._rows(X)
-        return self._train(X, (y, sample_weight, groups), valid, on_check, continue_from=earlier)
+        targets, earlier = (y, sample_weight, groups), self._earlier(X)
+        return self._train(X, targets, valid, on_check, continue_from=earlier)
 
     def predict(self, X: Any) -> Any:
         predictor = self._fitted()
@@ -166,6 +165,11 @@ class Estimator(_Parameters, BaseEstimator):
             raise NotFittedError(f"this {type(self).__name__} is not fitted yet: call fit first")
         return self.predictor_
 
+    def _earlier(self, X: Any) -> Predictor | None:
+        if earlier := getattr(self, "predictor_", None):
+            self._rows(X)  # refuses an array of another width
+        return earlier
+
     def _source(self, X: Any, y: Any = None, weights: Any = None, groups: Any = None) -> Any:
         if isinstance(X, np.ndarray) and (X.ndim != 2 or not X.shape[1] or X.dtype.kind == "c"):
             check_array(X, dtype=None, ensure_all_finite=False)  # refuses it, in the usual words
@@ -201,6 +205,7 @@ class Estimator(_Parameters, BaseEstimator):
         targets: tuple[Any, ...],
         valid: Any,
         on_check: OnCheck | None,
+        classes: list[Any] | None = None,
         **start: Any,
     ) -> SomeEstimator:
         if targets[0] is None and isinstance(X, np.ndarray):
@@ -211,7 +216,8 @@ class Estimator(_Parameters, BaseEstimator):
         readers = Readers.of(X, valid[0] if isinstance(valid, tuple) else None)
         if isinstance(valid, tuple):
             valid = self._labelled(valid[0], valid[1:])[1]
-        decided = job.decide(source, self._options() | names, valid=valid, readers=readers, **start)
+        options = self._options() | names | {"classes": classes}
+        decided = job.decide(source, options, valid=valid, readers=readers, **start)
         self._adopt(Predictor.of(job.run(decided, progress=self.verbose, on_check=on_check)))
         return self
 
@@ -230,12 +236,20 @@ class Classifier(ClassifierMixin, Estimator):
     _task = "binary"
 
     def partial_fit(
-        self, X: Any, y: Any = None, *more: Any, classes: Any = None, **named: Any
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        groups: Any = None,
+        valid: Any = None,
+        on_check: OnCheck | None = None,
+        classes: Any = None,
     ) -> Any:
-        """As in `Estimator`. scikit-learn's `classes` is not needed: the first call has both."""
-        if classes is not None and len(classes) != 2:
+        """As in `Estimator`. With both `classes` named, the first rows may have only one."""
+        if classes is not None and len(classes := np.unique(list(classes)).tolist()) != 2:
             raise ValueError(f"Only binary classification is supported, not classes={classes}")
-        return super().partial_fit(X, y, *more, **named)
+        targets, earlier = (y, sample_weight, groups), self._earlier(X)
+        return self._train(X, targets, valid, on_check, classes, continue_from=earlier)
 
     def decision_function(self, X: Any) -> Floats:
         """The log-odds of `classes_[1]`."""

@@ -98,6 +98,7 @@ _PRETRAIN = Range(
     lambda value: value if isinstance(value, bool) else stated(value, "pretrain"),
     parse=json.loads,
 )
+_CLASSES = Range("two labels", list, accepts=lambda labels: len(set(labels)) == len(labels) == 2)
 _COUNT = whole(1, bits=30)
 _SEPARATOR = replace(TEXT, parse=lambda text: text.replace(r"\t", "\t"))
 
@@ -156,6 +157,9 @@ class RoleOptions(Section):
 @dataclass(frozen=True)
 class EncodingOptions(Section):
     positive: Any = option(None, LABEL, "the label of the positive class", FIXED)
+    classes: list[Any] | None = option(
+        None, _CLASSES, "both labels, from `partial_fit`", parameter=False, flag=False
+    )
     columns: dict[str, str] | None = option(
         None,
         PAIRS,
