@@ -6,7 +6,7 @@ import functools
 import operator
 from dataclasses import dataclass, field, make_dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -31,7 +31,6 @@ _PARAMETERS = [name for name, option in OPTIONS.items() if option.parameter]
 _READING = list(declared_in(ReadingOptions))
 _reading_of = operator.attrgetter(*_READING)
 
-SomeEstimator = TypeVar("SomeEstimator", bound="Estimator")
 
 # scikit-learn reads the parameters from the constructor's signature, so it is made of the options.
 _Parameters: Any = make_dataclass(
@@ -68,7 +67,7 @@ class Estimator(_Parameters, BaseEstimator):
         def __init__(self, model: str | type[Model] | None = None, **options: Any) -> None: ...
 
     def fit(
-        self: SomeEstimator,
+        self,
         X: Any,
         y: Any = None,
         sample_weight: Any = None,
@@ -76,7 +75,7 @@ class Estimator(_Parameters, BaseEstimator):
         valid: Any = None,
         from_fm: Estimator | None = None,
         on_check: OnCheck | None = None,
-    ) -> SomeEstimator:
+    ) -> Self:
         """Train from scratch, or from the embeddings of the fitted FM estimator `from_fm`.
 
         `valid` is `(X, y[, sample_weight[, groups]])`, or data with the named columns. Without it,
@@ -86,14 +85,14 @@ class Estimator(_Parameters, BaseEstimator):
         return self._train(X, (y, sample_weight, groups), valid, on_check, from_fm=start)
 
     def partial_fit(
-        self: SomeEstimator,
+        self,
         X: Any,
         y: Any = None,
         sample_weight: Any = None,
         groups: Any = None,
         valid: Any = None,
         on_check: OnCheck | None = None,
-    ) -> SomeEstimator:
+    ) -> Self:
         """Train further on newer rows, whose new values join the vocabulary."""
         if earlier := getattr(self, "predictor_", None):
             self._rows(X)
@@ -196,13 +195,13 @@ class Estimator(_Parameters, BaseEstimator):
         return options | {"task": self._task, "seed": seed}
 
     def _train(
-        self: SomeEstimator,
+        self,
         X: Any,
         targets: tuple[Any, ...],
         valid: Any,
         on_check: OnCheck | None,
         **start: Any,
-    ) -> SomeEstimator:
+    ) -> Self:
         if targets[0] is None and isinstance(X, np.ndarray):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"

@@ -174,7 +174,7 @@ def _object_key(value: Any) -> Key:
     if isinstance(value, (dict, complex)):
         raise TypeError(f"a cell must be a string, a number, a date or a list, not {value!r}")
     if isinstance(value, datetime.datetime) and value.tzinfo is not None:
-        value = value.astimezone(datetime.timezone.utc).replace(tzinfo=None)
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
     return meaning(str(value))
 
 

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,6 @@ from iofm_ext.models.layers import MLP
 from iofm_ext.models.options import checked
 from iofm_ext.models.tables import check_tables_fit, grown_table, new_table
 from iofm_ext.ops.backends import fuses_on_gpu
-
-SomeModel = TypeVar("SomeModel", bound="Model")
 
 DEFAULT_HIDDEN = (256, 128)
 
@@ -138,7 +136,7 @@ class Model(nn.Module):
         self._configure(backend=backend)
 
     @torch.no_grad()
-    def start_from(self: SomeModel, fm: "Model") -> SomeModel:
+    def start_from(self, fm: "Model") -> Self:
         """Take v, w and w0 from a trained FM, as far as this model has them, and return self."""
         if not isinstance(fm, Model) or not hasattr(fm, "embedding") or not hasattr(fm, "linear"):
             raise TypeError(f"start_from takes a trained FM, not {type(fm).__name__}")
@@ -159,7 +157,7 @@ class Model(nn.Module):
             table.weight.unflatten(1, (-1, source.shape[1])).copy_(source.unsqueeze(1))
         return self
 
-    def grown(self: SomeModel, field_dims: Sequence[int]) -> SomeModel:
+    def grown(self, field_dims: Sequence[int]) -> Self:
         """A copy with new ids at the end of each field; the old ids score as before."""
         old, new = self.field_dims, checked(field_dims=field_dims)["field_dims"]
         if len(new) != len(old) or any(now < before for now, before in zip(new, old, strict=True)):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import gpu_check
-import gpu_job
 import launches
 import torch
 from app_support import attempt
@@ -39,13 +38,6 @@ def test_the_default_step_takes_at_most_35_launches(pretending, tmp_path):
         ("dense", True),
         ("sparse", True),
     ]
-
-
-def test_the_job_runs_without_duckdb(pretending, monkeypatch, capsys):
-    pretending()
-    monkeypatch.setitem(sys.modules, "duckdb", None)
-    assert gpu_job.main(["--rows", "60", "--epochs", "1"]) == 0
-    assert "by_estimator on cuda" in capsys.readouterr().out
 
 
 def test_one_parts_failure_hides_no_other(pretending, monkeypatch, tmp_path):

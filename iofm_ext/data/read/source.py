@@ -8,12 +8,9 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from iofm_ext.data.limits import check_columns
 from iofm_ext.data.read.blocks import Block, Cells, Column, Place
-
-Item = TypeVar("Item")
 
 _LABEL_NAMES = ("label", "click", "clicked", "target", "y")
 
@@ -44,7 +41,7 @@ class Source(ABC):
         """Roughly how many rows there are, without reading them all."""
 
 
-def ahead(items: Generator[Item, None, None]) -> Iterator[Item]:
+def ahead[Item](items: Generator[Item]) -> Iterator[Item]:
     """A thread makes the next item while the caller works on this one."""
     with closing(items), ThreadPoolExecutor(1) as maker:
         coming = maker.submit(next, items, None)
