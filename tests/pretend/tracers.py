@@ -9,11 +9,7 @@ from pretend.memory import card_of
 
 def install(patch):
     patch.setattr(torch, "compile", lambda model=None, **_: model or (lambda model: model))
-    for module, name in (
-        (torch.export, "export"),
-        (torch.jit, "trace"),
-        (torch.library, "opcheck"),
-    ):
+    for module, name in ((torch.export, "export"), (torch.library, "opcheck")):
         patch.setattr(module, name, _on_the_host_only(getattr(module, name)))
 
 
