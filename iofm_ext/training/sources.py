@@ -79,9 +79,12 @@ def survey(source: Source, task: str, role: str) -> Survey:
             checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
     if total_weight == 0:
         raise ValueError(f"every {role} row has a weight of zero")
+    mean_label = total_label / total_weight
+    if task == "binary" and lowest == highest in (0, 1):  # a bias set for certainty cannot recover
+        mean_label = (lowest * len(source) + 1) / (len(source) + 2)
     return Survey(
         mean_weight=total_weight / len(source),
-        mean_label=total_label / total_weight,
+        mean_label=mean_label,
         label_range=(lowest, highest),
         checksum=f"{len(source)} rows, {checksum:08x}",
     )
