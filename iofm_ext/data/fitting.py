@@ -12,6 +12,8 @@ import numpy as np
 import torch
 
 from iofm_ext.data.cache import RowCache
+from iofm_ext.data.cells.inference import decide
+from iofm_ext.data.cells.lists import Items
 from iofm_ext.data.cells.sample import samples_of
 from iofm_ext.data.encode.sparse import SparseFeatures
 from iofm_ext.data.encode.table import TableFeatures, stated_kinds
@@ -51,6 +53,7 @@ def prepare(
     if encoder is None:
         settings = settings or EncodeSettings()
         request = Request(roles=requested_roles(settings))
+        _refuse_long_cells(source.glance(), settings)
     else:
         earlier, encoder = requested_roles(encoder.settings), _copy(encoder, settings)
         settings, request = encoder.settings, encoder.request(labelled=True)
@@ -101,6 +104,21 @@ def prepare(
     if not len(valid_rows):
         raise ValueError("the validation data has no rows")
     return encoder, train, valid_rows
+
+
+def _refuse_long_cells(head: Block | None, settings: EncodeSettings) -> None:
+    """At once, where the first rows show them, rather than when gigabytes of them are in memory."""
+    if head is None:
+        return
+    try:
+        stated = stated_kinds(settings, head)
+        ignored = {name for name, kind in stated.items() if kind == "ignore"}
+        samples = samples_of([head], ignored)[0]
+    except (ValueError, TypeError):  # a few rows may lack a column; the full reading will tell
+        return
+    for name, sample in samples.items():
+        if isinstance(format := decide(sample, stated.get(name))[1], Items):
+            format.split(head.columns[name])
 
 
 def _new_encoder(

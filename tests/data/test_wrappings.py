@@ -145,3 +145,14 @@ def test_fuzz_of_cells_cut_by_chunks(tmp_path, monkeypatch, separator):
             csv.writer(file, delimiter=separator).writerows(rows)
         (block,) = open_source(path).blocks(Request(["a"], kept=["b", "d"]))
         assert block.kept["b"].to_pylist() == block.kept["d"].to_pylist() == cells
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])
+@pytest.mark.parametrize("item, cause", [("i7", "1,024 values"), ("0.5", "4,096 numbers")])
+def test_long_cells_are_refused_before_the_file_is_read(tmp_path, monkeypatch, name, item, cause):
+    monkeypatch.setattr("iofm_ext.data.read.text._CHUNK_BYTES", 1)
+    line = "{0},{1}\n" if name == "log.csv" else '{{"x": "{0}", "y": {1}}}\n'
+    lines = [line.format(f"{item} " * 4100 + f"{item}{n}", n % 2) for n in range(70)]
+    path = write(tmp_path / name, "x,y\n" * (name == "log.csv") + "".join(lines) + "1,2,3,4\n")
+    with pytest.raises(ValueError, match=cause):
+        fitted(path)

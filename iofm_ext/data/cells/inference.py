@@ -12,7 +12,7 @@ from iofm_ext.data.cells.numbers import Normalised, Number, may_be_thousands
 from iofm_ext.data.cells.sample import FEW_NUMBERS, Sample, thinned
 from iofm_ext.data.cells.text import Text, text_of
 from iofm_ext.data.cells.vectors import Vector, numbers_in
-from iofm_ext.data.limits import MAX_VECTOR_LENGTH
+from iofm_ext.data.limits import MAX_CELL_VALUES, MAX_VECTOR_LENGTH
 from iofm_ext.data.spelling import MISSING_WORDS, has_digit, is_number, marks_of, meaning
 
 Format = Text | Date | Items | Vector
@@ -172,7 +172,8 @@ def _list_separator(texts: list[str]) -> str | None:
             continue
         if separator not in ";, ":  # the others have no other use
             return separator
-        lists = [[item.strip() for item in items_of(text, separator)] for text in joined]
+        split = (items_of(text, separator)[:MAX_CELL_VALUES] for text in joined)
+        lists = [[item.strip() for item in cell] for cell in split]
         items = [item for cell in lists for item in cell if item]
         if sum(map(bool, map(marks_of, joined))) >= _NEARLY_ALL * len(joined):
             # 1,5 and 1,234 are numbers. But groups of thousands are not all 100 or more.

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from iofm_ext.data.limits import MAX_LINE_BYTES
 from iofm_ext.data.read.arrow import arrow_cells, regrouped
-from iofm_ext.data.read.blocks import Cells, Place
+from iofm_ext.data.read.blocks import FEW_ROWS, Cells, Place
 from iofm_ext.data.read.layout import Layout, find_layout
 from iofm_ext.data.read.source import Request, ahead, block_rows
 from iofm_ext.data.read.table_files import Batch, Opened, TableFile
@@ -22,12 +22,13 @@ _TOTALS = ("total", "totals", "sum", "grand total")
 class DelimitedFile(TableFile):
     def _open(self, request: Request) -> Opened:
         layout = find_layout(self._file.head(_HEAD_BYTES), self.path, self._reading, request)
-        read = partial(self._read, layout, "label" not in request.roles)
+        read = partial(self._read, layout, request)
         return Opened(layout.names, read, layout.named, layout.dialect.separator)
 
-    def _read(self, layout: Layout, scoring: bool, used: list[int]) -> Iterator[Batch]:
+    def _read(self, layout: Layout, request: Request, used: list[int]) -> Iterator[Batch]:
         first_row, width = 0, len(layout.names)
-        for table in ahead(regrouped(self._tables(layout, scoring), block_rows(width))):
+        rows = FEW_ROWS if request.glance else block_rows(width)
+        for table in ahead(regrouped(self._tables(layout, "label" not in request.roles), rows)):
             place = Place(self.path, first_row)
             cells = {n: arrow_cells(table.column(n)) for n in {0, width - 1, *used}}
             _check_last_row(cells[0], place)

@@ -143,6 +143,9 @@ class Files(Source):
     def estimate_rows(self) -> int:
         return sum(file.estimate_rows() for file in self._files)
 
+    def glance(self) -> Block | None:
+        return self._files[0].glance()
+
     def blocks(self, request: Request) -> Iterator[Block]:
         return ahead(self._read(request))
 
@@ -175,6 +178,9 @@ class WithRoles(Source):
 
     def estimate_rows(self) -> int:
         return len(next(iter(self._roles.values())))
+
+    def glance(self) -> Block | None:
+        return self._source.glance()
 
     def blocks(self, request: Request) -> Iterator[Block]:
         inner = {role: name for role, name in request.roles.items() if role not in self._roles}

@@ -28,6 +28,7 @@ class Request:
     kept: Sequence[str] = ()  # columns of a file to hand over as they were written
     entries: bool = False  # whether an array is wanted as a sparse matrix
     heads: bool = False  # whether the first block of each file will do
+    glance: bool = False  # whether a few rows will, from `Source.glance`
 
 
 class Source(ABC):
@@ -39,6 +40,10 @@ class Source(ABC):
     @abstractmethod
     def estimate_rows(self) -> int:
         """Roughly how many rows there are, without reading them all."""
+
+    def glance(self) -> Block | None:
+        """The first few rows of a file that holds a table."""
+        return None
 
 
 def ahead[Item](items: Generator[Item]) -> Iterator[Item]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from iofm_ext.data.limits import check_columns
 from iofm_ext.data.read.arrow import MOST_BLOCK_BYTES, arrow_cells, regrouped
-from iofm_ext.data.read.blocks import Block, Cells, Place, factorised
+from iofm_ext.data.read.blocks import FEW_ROWS, Block, Cells, Place, factorised
 from iofm_ext.data.read.source import Header, Request, Source, block_rows
 from iofm_ext.data.read.text import TextFile
 from iofm_ext.data.settings import Reading
@@ -51,6 +51,11 @@ class TableFile(Source):
 
     def estimate_rows(self) -> int:
         return self._file.estimate_lines()
+
+    def glance(self) -> Block | None:
+        with suppress(ValueError):  # that is for the full reading to report
+            return next(self.blocks(Request(glance=True)), None)
+        return None
 
     def blocks(self, request: Request) -> Iterator[Block]:
         names, read, named, separator = self._open(request)
@@ -104,7 +109,7 @@ class ParquetFile(TableFile):
         def read(used: list[int]) -> Iterator[Batch]:
             wanted = [names[n] for n in used or [0]]
             with self._opened() as file:
-                rows = block_rows(len(names))
+                rows = FEW_ROWS if request.glance else block_rows(len(names))
                 batches = file.iter_batches(
                     _batch_rows(file.metadata, rows), columns=wanted, use_threads=False
                 )
@@ -162,13 +167,14 @@ class JsonLinesFile(TableFile):
         for rows, _ in self._objects():  # a key may show first on any line
             keys.update(dict.fromkeys(chain.from_iterable(rows)))
             check_columns(len(keys), self.path)
-            if request.columns is not None and keys and wanted <= keys.keys():
+            if (request.glance or request.columns is not None) and keys and wanted <= keys.keys():
                 break
         names = list(keys)
 
         def read(used: list[int]) -> Iterator[Batch]:
             waiting: dict[int, list[Any]] = {n: [] for n in used or [0]}
-            first, step, size = waiting[min(waiting)], block_rows(len(names)), 0
+            first, size = waiting[min(waiting)], 0
+            step = FEW_ROWS if request.glance else block_rows(len(names))
             for rows, length in chain(self._objects(), [([], MOST_BLOCK_BYTES)]):
                 for n, cells in waiting.items():
                     name = names[n]
