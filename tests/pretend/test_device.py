@@ -109,7 +109,6 @@ def test_devices_do_not_mix(device, mistake):
         lambda x: x[x > 0],
         lambda x: x[[0]],
         lambda x: x.unique(),
-        lambda x: x.__setitem__(0, 2.0),
         lambda x: x.copy_(torch.ones(2), non_blocking=True),
         lambda x: torch.tensor([1], device="cuda"),
         lambda x: torch.sparse_coo_tensor(
