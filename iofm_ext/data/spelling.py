@@ -72,7 +72,8 @@ def normalised(value: Any, decimal: str | None = None) -> Key:
 
 def all_normalised(cells: Sequence[Any], decimal: str | None) -> list[Key]:
     """The same in bulk. Most ids, such as u17 or 68fd1e64, are seen at once to stay as they are."""
-    keys, odd = list(cells), range(len(cells))
+    keys = list(cells)
+    odd: Sequence[int] = range(len(cells))
     if len(cells) > 64 and set(map(type, cells)) == {str}:
         data = np.frombuffer("\n".join(["", *cells]).encode(errors="replace"), np.uint8)
         if len(starts := np.flatnonzero(data == ord("\n"))) == len(cells):
