@@ -21,8 +21,6 @@ from iofm_ext.ops.problem import (
 from iofm_ext.ops.reference import gather, reference
 from iofm_ext.ops.shared_fields import gains_from_sharing, score_sharing
 
-_FIELDS = Problem._fields
-
 
 def interaction(
     embeddings: Tensor,
@@ -119,27 +117,20 @@ def _completed(problem: Problem) -> Problem:
         embeddings = problem.embeddings
         fields = (embeddings if problem.index is None else problem.index).shape[1]
         ones = embeddings.new_ones(pair_count(fields), embeddings.shape[-1])
-        problem = _changed(
-            problem,
+        problem = problem._replace(
             input_aware=ones if input_aware is None else input_aware,
             output_aware=ones if output_aware is None else output_aware,
         )
     if problem.dropout > 0:
-        problem = _changed(problem, seed=draw_seed(problem.embeddings.device))
+        problem = problem._replace(seed=draw_seed(problem.embeddings.device))
     return problem
-
-
-def _changed(problem: Problem, **changes: Any) -> Problem:
-    """`_replace`, which older versions of torch.compile cannot trace."""
-    items: Any = [changes.get(name, old) for name, old in zip(_FIELDS, problem, strict=True)]
-    return Problem(*items)
 
 
 def _gathered(problem: Problem, sparse: bool) -> Problem:
     if problem.index is None:
         return problem
     embeddings, mask = gather(problem.embeddings, problem.index, problem.values, sparse)
-    return _changed(problem, embeddings=embeddings, mask=mask, index=None, values=None)
+    return problem._replace(embeddings=embeddings, mask=mask, index=None, values=None)
 
 
 def _lowered(tensor: Any, dtype: torch.dtype) -> Any:

@@ -26,7 +26,7 @@ def _current(device: torch.device) -> Iterator[tuple[int, int]]:
     """Makes the device current, and gives its number and its current stream."""
     index = torch.cuda.current_device() if device.index is None else device.index
     with torch.cuda.device(index):
-        yield index, torch._C._cuda_getCurrentRawStream(index)
+        yield index, torch.cuda.current_stream(index).cuda_stream
 
 
 @functools.cache

@@ -82,14 +82,11 @@ def fused_interaction(
 
     `resolved` names the kernel. A traced graph keeps `backend`, for it may move to another device.
     """
-    fields: Any = (*problem,)  # torch 2.6 cannot trace a slice of a named tuple
-    inputs = fields[:6]
+    inputs = problem[:6]
     save = torch.is_grad_enabled() and _any_requires_grad(inputs)
-    if backends.has_tangents(
-        (*inputs, problem.values)
-    ):  # an op would drop a tangent without a word
+    if backends.has_tangents((*inputs, problem.values)):  # an op would drop one without a word
         raise NotImplementedError("the fused kernels have no jvp; use backend='reference'")
-    if backends.is_traced(fields[:TENSOR_FIELDS]):
+    if backends.is_traced(problem[:TENSOR_FIELDS]):
         transformed = save and not torch.compiler.is_compiling() and is_transformed()
         op = _Transformable.apply if transformed else forward_op
         return op(*problem, backend, sparse, return_pairs, save)

@@ -18,7 +18,6 @@ from iofm_ext.trained.predictor import Predictor
 from iofm_ext.training.storage import PathLike, atomic_path
 
 _OPSET = 18
-_OLDEST_TORCH = "2.11"  # the oldest tried whose exporter keeps the batch size free
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit on one file, less room for the graph
 
 
@@ -45,10 +44,6 @@ def encoding_path(path: PathLike) -> Path:
 
 def export_onnx(predictor: Predictor, path: PathLike) -> float:
     """Write the graph and its encoding. Returns onnxruntime's largest error in the raw score."""
-    if torch.__version__ < _OLDEST_TORCH:
-        raise RuntimeError(
-            f"ONNX export needs torch {_OLDEST_TORCH} or newer, not {torch.__version__}"
-        )
     runtime = require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
     size = sum(tensor.nbytes for tensor in predictor.model.state_dict().values())

@@ -31,15 +31,7 @@ def launched(device: str = "auto") -> Iterator[None]:
     dist.init_process_group("nccl" if on_gpu else "gloo")
     yield
     # Not after an error: NCCL would wait here for peers that are themselves waiting for this one.
-    _leave_group()
-
-
-def _leave_group() -> None:
-    # The last owner of the backend joins its threads, which may need the GIL to free a tensor.
-    # In torch 2.6 the backend's own handle releases the GIL for that, and the group's does not.
-    backend = dist.distributed_c10d._get_default_group()._get_backend(_wire())
     dist.destroy_process_group()
-    del backend
 
 
 def world_size() -> int:
