@@ -126,7 +126,10 @@ def _checked(draft: Plan) -> Plan:
     if draft.backend != "auto":
         resolve(draft.backend, device, torch.float32)
     if isinstance(draft.pretrain, dict):
-        replace(draft, **draft.pretrain)
+        own = within(draft.pretrain, ModelOptions, TrainSettings)
+        if shared := sorted(draft.pretrain.keys() - own.keys()):
+            raise ValueError(f"pretrain cannot set {', '.join(shared)} for the FM alone")
+        replace(draft, **own)
     return draft
 
 

@@ -64,6 +64,6 @@ def _with_class(plan: Plan, model_class: type[Model] | None) -> Plan:
             raise ValueError(f"it is the built-in {plan.model}, so leave out `model`")
         return plan
     name = plan.model.removeprefix(OWN_CLASS)
-    if model_class is None:
+    if getattr(model_class, "__name__", None) != name:  # another class may fit the same weights
         raise ValueError(f"it needs its own class, as in iofm_ext.load(path, model={name})")
     return replace(plan, model=model_class)

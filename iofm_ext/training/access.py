@@ -25,27 +25,33 @@ def named_files(data: Any) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Readers:
-    """Those beside the owner."""
+    """Those who get past every lock. A lock is a file or folder that is closed to some users,
+    with the group that it lets in beside its owner, if any."""
 
-    everyone: bool = True
-    group: int | None = None  # if not everyone
+    locks: frozenset[tuple[Path, int | None]] = frozenset()
 
     @classmethod
     def of(cls, *data: Any) -> Readers:
         """Those who can read all the files that `data` names."""
-        readers = cls()
-        for status in (path.stat() for each in data for path in named_files(each)):
-            group = status.st_gid if status.st_mode & stat.S_IRGRP else None
-            readers &= cls(bool(status.st_mode & stat.S_IROTH), group)
-        return readers
+        files = {path.resolve() for each in data for path in named_files(each)}
+        folders = {folder for file in files for folder in file.parents}
+        locks = set()
+        for paths, by_group, by_others in (
+            (files, stat.S_IRGRP, stat.S_IROTH),
+            (folders, stat.S_IXGRP, stat.S_IXOTH),
+        ):
+            for path in paths:
+                if not (status := path.stat()).st_mode & by_others:
+                    locks.add((path, status.st_gid if status.st_mode & by_group else None))
+        return cls(frozenset(locks))
 
     def __and__(self, other: Readers) -> Readers:
-        if self.everyone or other.everyone:
-            return other if self.everyone else self
-        return self if self == other else Readers(False)
+        return Readers(self.locks | other.locks)
 
-    def narrowed(self, mode: int, group: int) -> int:
-        """The mode of a file of that group, without the rights of anybody else."""
-        if self.everyone:
-            return mode
-        return mode & ~stat.S_IRWXO & ~(0 if group == self.group else stat.S_IRWXG)
+    def narrowed(self, mode: int, group: int, file: Path) -> int:
+        """A mode for a `file` of that group which lets nobody else in. A folder that it shares
+        with the data protects both."""
+        for path, admitted in self.locks:
+            if path not in file.parents:
+                mode &= ~stat.S_IRWXO & ~(0 if group == admitted else stat.S_IRWXG)
+        return mode

@@ -44,8 +44,11 @@ def open_stream(path: PathLike, mode: str, **text: Any) -> IO[Any]:
 
 def _descriptor(path: PathLike) -> int | None:
     name = os.path.abspath(path)
-    found = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", name)
-    return int(found[1]) if found else {"/dev/stdout": 1, "/dev/stderr": 2}.get(name)
+    if found := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", name):
+        return int(found[1])
+    if os.path.islink(name) and os.path.exists(name):  # as /dev/stdout is; a loop does not exist
+        return _descriptor(os.path.join(os.path.dirname(name), os.readlink(name)))
+    return None
 
 
 @contextmanager
@@ -71,7 +74,7 @@ def atomic_path(path: PathLike, readers: Readers = _EVERYONE) -> Iterator[Path]:
         mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
         _flush(scratch, os.O_RDWR)
-        scratch.chmod(readers.narrowed(mode, scratch.stat().st_gid))
+        scratch.chmod(readers.narrowed(mode, scratch.stat().st_gid, target))
         os.replace(scratch, target)
         if os.name == "posix":
             _flush(target.parent, os.O_RDONLY)

@@ -55,6 +55,8 @@ def test_a_model_of_ones_own(kind, clicks, tmp_path):
     assert model.fit(rows, "click").history_.stopped == "patience"
     model.save(tmp_path / "m")
     assert f"model={kind.__name__}" in refusal("predict", tmp_path / "m", clicks)
+    with pytest.raises(ValueError, match=f"model={kind.__name__}"):
+        iofm_ext.load(tmp_path / "m", model=type("Another", (kind,), {}))
     loaded = iofm_ext.load(tmp_path / "m", model=kind)
     assert loaded.model_.power == 3
     assert np.array_equal(loaded.predict_proba(rows), model.predict_proba(rows))

@@ -115,6 +115,7 @@ def test_a_checkpoint_of_format_one_resumes_or_is_left(tmp_path):
         (["--embed-dim", 10**9], "GiB"),
         (["--pretrain", "--attention-dim", 10**12], "GiB"),
         (["--pretrain-set", "monitor=group_auc"], "group"),
+        (["--pretrain-set", "hold_out=0.5"], "for the FM alone"),
         (["--calibrate", "--hold-out", 0], "validation"),
         (["--task", "ranking", "--group", "click"], "different labels"),
         (["--task", "regression", "--negative-rate", 0.5], "negative_rate"),
@@ -147,15 +148,30 @@ def test_a_model_is_no_more_readable_than_its_data(mode, clicks, tmp_path):
     assert modes[0] == mode and not any(found & ~mode & 0o044 for found in modes)
 
 
+@pytest.mark.parametrize(("closed", "mode"), [(0o700, 0o600), (0o750, 0o640), (0o711, 0o644)])
+def test_a_model_that_leaves_a_closed_folder_is_closed(closed, mode, tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    folder.chmod(closed)
+    written(log(100), folder / "log.csv").chmod(0o644)
+    model = Classifier(**QUICK, refit=False).fit(folder / "log.csv")
+    for file, expected in ((folder / "m", 0o644), (tmp_path / "m", mode)):
+        file.touch()
+        file.chmod(0o644)
+        model.save(file)
+        assert stat.S_IMODE(file.stat().st_mode) == expected
+
+
 def test_another_group_gets_no_rights():
-    assert Readers(False, 7).narrowed(0o664, 8) == 0o600
-    assert Readers(False, 7) & Readers(False, 8) == Readers(False)
+    seven, eight = (Readers(frozenset({(Path("/log"), group)})) for group in (7, 8))
+    assert eight.narrowed(0o664, 8, Path("/m")) == 0o660
+    assert (seven & eight).narrowed(0o664, 8, Path("/m")) == 0o600
 
 
 def test_outputs_go_into_an_open_descriptor(saved, clicks, tmp_path):
     with open(tmp_path / "all", "w") as file:
         print("before", file=file, flush=True)
-        iofm("predict", saved, clicks, "--out", f"/dev/fd/{file.fileno()}")
+        (tmp_path / "link").symlink_to(f"/dev/fd/{file.fileno()}")  # as /dev/stdout is
+        iofm("predict", saved, clicks, "--out", tmp_path / "link")
         print("after", file=file)
     lines = (tmp_path / "all").read_text().splitlines()
     assert (lines[:2], lines[-1], len(lines)) == (["before", "score"], "after", 603)
