@@ -18,7 +18,7 @@ from iofm_ext.training.checkpoint import Checkpoint
 from iofm_ext.training.history import Check, History
 from iofm_ext.training.progress import Progress
 from iofm_ext.training.run import Run
-from iofm_ext.training.scoring import Validation
+from iofm_ext.training.scoring import Validation, predict_scores
 from iofm_ext.training.settings import TrainSettings, choose_device
 from iofm_ext.training.sources import Source, read, survey
 from iofm_ext.training.storage import PathLike
@@ -53,7 +53,7 @@ def fit(
 
 
 class Fitting:
-    """`fit` in two steps. The first changes nothing, and refuses whatever can be refused."""
+    """`fit` in two steps. The first writes nothing, and refuses whatever can be refused."""
 
     def __init__(
         self,
@@ -82,6 +82,7 @@ class Fitting:
         self._reads = min(batch_size, len(train)) * read(train, 0, 1).ids.shape[1]
         self._sparse = _use_sparse(model, settings, self._device, self._reads)
         _check_memory(model, settings, self._device, self._sparse)
+        predict_scores(model.to(self._device), read(train, 0, 2))  # a kernel may refuse its sizes
         self._agree(_describe(model, settings) | self._data)
 
     def run(

@@ -114,6 +114,8 @@ def test_a_checkpoint_of_format_one_resumes_or_is_left(tmp_path):
     [
         (["--embed-dim", 10**9], "GiB"),
         (["--pretrain", "--attention-dim", 10**12], "GiB"),
+        (["--embed-dim", 1025], "1024"),
+        (["--pretrain", "--attention-dim", 1025], "1024"),
         (["--pretrain-set", "monitor=group_auc"], "group"),
         (["--pretrain-set", "hold_out=0.5"], "for the FM alone"),
         (["--calibrate", "--hold-out", 0], "validation"),
