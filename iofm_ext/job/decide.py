@@ -16,7 +16,7 @@ from iofm_ext.job import defaults
 from iofm_ext.job.dataset import Dataset, Split
 from iofm_ext.job.plan import KEYWORDS, Plan
 from iofm_ext.job.result import TrainedModel
-from iofm_ext.job.weights import weigh
+from iofm_ext.job.weights import rate_worth, weigh
 from iofm_ext.ops.backends import resolve
 from iofm_ext.options import (
     ANEW,
@@ -158,6 +158,8 @@ def _encoded(
         plan = settled(weighing.observations, count_unit=weighing.unit)
         split = dataset.split(plan)
         observations = weighing.observations * (1 - plan.hold_out)
+    elif plan.task == "binary":
+        observations *= rate_worth(split.rows)
 
     encoder, validated = split.encoder, split.valid is not None
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}

@@ -11,6 +11,7 @@ import torch
 from iofm_ext.data import Rows
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.plan import Plan
+from iofm_ext.job.weights import rate_worth
 from iofm_ext.models import Model
 from iofm_ext.training import metrics, predict_scores
 from iofm_ext.training.calibration import platt_scaling
@@ -101,7 +102,8 @@ def trust(plan: Plan, model: Model, output: Output, split: Split) -> float:
     constant = _best_constant(plan, split)
     departures = scores * output.scale + output.shift - constant
     if plan.task == "binary":
-        spread = math.sqrt(metrics.sigmoid(constant) * metrics.sigmoid(-constant))
+        worth = 1 if plan.count_unit else rate_worth(split.rows)
+        spread = math.sqrt(metrics.sigmoid(constant) * metrics.sigmoid(-constant) / worth)
     else:
         spread, unit = 1.0, metrics.rmse(labels, np.full_like(labels, constant), weights)
         labels, departures = (labels - constant) / (unit or 1), departures / (unit or output.scale)

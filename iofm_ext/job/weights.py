@@ -16,6 +16,7 @@ from iofm_ext.data import Rows
 from iofm_ext.training.sources import Source, read, scan
 
 _SAMPLED_ROWS = 500_000
+_SAMPLED_LABELS = 10_000  # that tell whether any are rates
 _FEWEST_REPEATS = 5  # that chance must predict, before their absence means anything
 
 
@@ -54,6 +55,18 @@ def weigh(*sources: Source) -> Weighing:
         unit = float(divisor if whole else smallest)
         return Weighing(total / unit, unit)
     return Weighing(total**2 / squares)  # Kish's effective size
+
+
+def rate_worth(source: Source) -> float:
+    """The fewest rows of 0 and 1 that a binary label stands for, where no weight counts them.
+
+    Even if all the labels' variance is noise, it is that of a mean of so many rows.
+    """
+    first = read(source, 0, _SAMPLED_LABELS).labels
+    if first is None or not first.frac().any():
+        return 1.0
+    labels = np.concatenate([np.asarray(rows.labels).astype(np.float64) for rows in scan(source)])
+    return float(labels.mean() * (1 - labels.mean()) / labels.var()) if np.ptp(labels) else 1.0
 
 
 def _cells(rows: Rows) -> np.ndarray:

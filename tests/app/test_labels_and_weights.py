@@ -63,6 +63,17 @@ def test_weights_that_count_nothing_do_not_pass_for_more_data(kind):
     assert plan.count_unit is None and plan.table_decay == job.decide(rows).plan.table_decay
 
 
+@pytest.mark.parametrize("base", [0, -4], ids=["even", "rare"])
+def test_rates_without_counts_are_worth_more_than_a_row_each(base):
+    random = np.random.default_rng(0)
+    user, item = np.divmod(np.arange(400), 20)
+    odds = base + random.normal(0, 0.5, 20)[user] + random.normal(0, 0.5, 20)[item]
+    rates = random.binomial(2000, metrics.sigmoid(odds)) / 2000
+    rows = pd.DataFrame({"user": user, "item": item}).map("v{}".format)
+    found = Classifier("fm", epochs=30).fit(rows, rates).decision_function(rows)
+    assert np.std(found - odds) < 0.5 * np.std(odds)
+
+
 def test_rates_are_split_into_clicks_and_misses():
     ids = torch.arange(1, 51, dtype=torch.int32)[:, None]
     rows = Rows(ids, labels=torch.arange(50) / 200, weights=torch.full((50,), 200.0))
