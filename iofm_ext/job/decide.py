@@ -16,7 +16,7 @@ from iofm_ext.job import defaults
 from iofm_ext.job.dataset import Dataset, Split
 from iofm_ext.job.plan import KEYWORDS, Plan
 from iofm_ext.job.result import TrainedModel
-from iofm_ext.job.weights import weigh
+from iofm_ext.job.weights import rate_worth, weigh
 from iofm_ext.ops.backends import resolve
 from iofm_ext.options import (
     ANEW,
@@ -126,7 +126,10 @@ def _checked(draft: Plan) -> Plan:
     if draft.backend != "auto":
         resolve(draft.backend, device, torch.float32)
     if isinstance(draft.pretrain, dict):
-        replace(draft, **draft.pretrain)
+        own = within(draft.pretrain, ModelOptions, TrainSettings)
+        if shared := sorted(draft.pretrain.keys() - own.keys()):
+            raise ValueError(f"pretrain cannot set {', '.join(shared)} for the FM alone")
+        replace(draft, **own)
     return draft
 
 
@@ -155,6 +158,8 @@ def _encoded(
         plan = settled(weighing.observations, count_unit=weighing.unit)
         split = dataset.split(plan)
         observations = weighing.observations * (1 - plan.hold_out)
+    elif plan.task == "binary":
+        observations *= rate_worth(split.rows)
 
     encoder, validated = split.encoder, split.valid is not None
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
