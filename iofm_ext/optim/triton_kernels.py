@@ -150,6 +150,7 @@ def update_rows(
             if rows is not None:  # a row goes to whichever of its copies sets its clock first
                 words = (row_clocks + 2 * row).to(tl.pointer_type(tl.int64))
                 now = steps.to(tl.int64, bitcast=True)
+                tl.debug_barrier()  # every warp has read the clocks that one of them now sets
                 owned &= tl.atomic_xchg(words, now, owned, sem="relaxed") != now
         last_rates = tl.load(row_clocks + 2 * row + 1, owned, other=0.0)
         missed = tl.where(owned, steps - last_step, 0.0).to(tl.float32)[:, None]
