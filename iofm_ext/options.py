@@ -130,6 +130,9 @@ class RunOptions(Section):
         by_data=True,
         tasks=("binary", "regression"),
     )
+    earlier_weight: float = option(
+        1.0, STRENGTH, "the say of the earlier rows when training further", by_data=True
+    )
     standardize: bool = option(True, SWITCH, "train a regression on standardised labels", KEPT)
     cache: bool = option(False, SWITCH, "keep encoded rows on disk", by_data=True)
 

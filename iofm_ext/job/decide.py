@@ -73,12 +73,20 @@ def decide(
         earlier.encoder if earlier else None,
         cache_folder or tempfile.gettempdir(),
     )
-    draft, split, size = _encoded(draft, chosen, dataset)
+    draft, split, size = _encoded(draft, chosen, dataset, continue_from)
 
-    suggest = defaults.for_training_further if continue_from else defaults.for_training
-    suggested = suggest(chosen.get("model") or defaults.model_name(size), size)
+    model = chosen.get("model") or defaults.model_name(size)
+    suggested = (
+        defaults.for_training_further(model, size, continue_from)
+        if continue_from
+        else defaults.for_training(model, size)
+    )
     plan = replace(draft, **{k: v for k, v in suggested.items() if k not in chosen})
-    if plan.calibrate and not size.validated:
+    if (
+        plan.calibrate
+        and not size.validated
+        and not (continue_from and continue_from.plan.calibrate)
+    ):
         raise ValueError("calibrate needs validation rows, and there are none")
     plan = replace(
         plan,
@@ -134,13 +142,13 @@ def _checked(draft: Plan) -> Plan:
 
 
 def _encoded(
-    draft: Plan, chosen: dict[str, Any], dataset: Dataset
+    draft: Plan, chosen: dict[str, Any], dataset: Dataset, continued: TrainedModel | None
 ) -> tuple[Plan, Split, defaults.Size]:
     """Settle how the rows are stored and held out, encode them so, and measure them."""
     estimate = dataset.source.estimate_rows()
 
     def settled(observations: float, **more: Any) -> Plan:
-        options = layered(defaults.for_reading(estimate, observations), chosen, more)
+        options = layered(defaults.for_reading(estimate, observations, continued), chosen, more)
         return replace(draft, **options | ({} if dataset.valid is None else {"hold_out": 0}))
 
     plan = settled(estimate)
@@ -163,7 +171,8 @@ def _encoded(
 
     encoder, validated = split.encoder, split.valid is not None
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
-    plan = replace(plan, **roles, hold_out=plan.hold_out if validated else 0)
+    hold_out = plan.hold_out if validated else 0
+    plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
     dims = encoder.field_dims
     size = defaults.Size(
         plan.task, len(split.rows), observations, len(dims), sum(dims), encoder.fieldless, validated

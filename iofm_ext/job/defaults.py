@@ -4,7 +4,7 @@ bench/tables.py and bench/sweep.py measure the outcome; docs/api.md lists the ru
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from iofm_ext import models
@@ -13,6 +13,7 @@ from iofm_ext.job.result import TrainedModel
 
 CACHE_ABOVE_ROWS = 1_500_000
 _REFIT_UP_TO_ROWS = 100_000  # beyond, a tenth more rows adds too little for twice the time
+_TRICKLE, _FEW = 2_000, 5_000  # observations
 _MOST_HELD_OUT_ROWS = 200_000
 _MOST_ATTENDED_FIELDS = 256
 _BIG_LOG_ROWS = 2_000_000
@@ -33,9 +34,16 @@ class Size:
     apart: bool = False  # whether only the held-out rows show the latest time, or some groups' ids
 
 
-def for_reading(rows: int, observations: float) -> dict[str, Any]:
+def for_reading(rows: int, observations: float, continued: TrainedModel | None) -> dict[str, Any]:
     """Those that are needed to encode the rows, from an estimate of their number."""
-    hold_out = 0.2 if observations < 5_000 else min(0.1, _MOST_HELD_OUT_ROWS / observations)
+    hold_out = 0.2 if observations < _FEW else min(0.1, _MOST_HELD_OUT_ROWS / observations)
+    # So few rows cannot pull the model far, and stopping early on part of them would follow noise.
+    if (
+        continued
+        and _is_trusted(continued)
+        and observations <= min(_TRICKLE, continued.observations)
+    ):
+        hold_out = 0
     # Where a row counts many, an id that is in one row is not rare.
     min_count = 1 if observations >= 2 * rows else None
     return {"hold_out": hold_out, "cache": rows > CACHE_ABOVE_ROWS, "min_count": min_count}
@@ -45,9 +53,13 @@ def model_name(size: Size) -> str:
     return "fm" if size.fieldless or size.fields > _MOST_ATTENDED_FIELDS else "iofm"
 
 
+def _is_trusted(continued: TrainedModel) -> bool:
+    """A few new rows cannot take back the trust that earlier ones have earned."""
+    return continued.output.unshrunk is None or continued.observations > _FEW
+
+
 def shrinks(plan: Plan, continued: TrainedModel | None) -> bool:
-    """A few new rows cannot take back the trust that an earlier run has earned."""
-    trusted = continued is not None and continued.output.unshrunk is None
+    trusted = continued is not None and _is_trusted(continued)
     return plan.hold_out > 0 and plan.task != "ranking" and not (plan.calibrate or trusted)
 
 
@@ -85,11 +97,18 @@ def for_training(model: Any, size: Size) -> dict[str, Any]:
     }
 
 
-def for_training_further(model: Any, size: Size) -> dict[str, Any]:
-    """Decay would wipe out what the model knows of ids that a newer log lacks."""
-    fresh = for_training(model, size)
-    return fresh | {
-        "table_decay": 0.0,
+def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dict[str, Any]:
+    """The decay pulls towards the earlier weights, and follows that of all the rows at once."""
+    total = size.observations + continued.observations
+    at_once = for_training(model, replace(size, observations=total))
+    steps = math.ceil(size.rows / at_once["batch_size"])
+    boldness = 2 if size.validated else 1  # early stopping is a second guard
+    return at_once | {
+        "table_decay": at_once["table_decay"] * total / size.observations / boldness,
+        "earlier_weight": 4 / boldness**2,
         "weight_decay": 0.0,
-        "learning_rate": fresh["learning_rate"] / 2,
+        "learning_rate": boldness * at_once["learning_rate"],
+        "average_epochs": max(at_once["average_epochs"], 32 / steps),
+        "patience": min(at_once["patience"], max(100 / steps, 2)),
+        "epochs": at_once["epochs"] if size.validated else max(2, min(100 // steps, 20)),
     }

@@ -35,6 +35,11 @@ class Output:
     bounds: tuple[float, float] | None = None  # a regression's predictions stay within these
     unshrunk: tuple[float, float] | None = None  # the scale and shift before `shrunk`, if any
 
+    @property
+    def kept(self) -> float:
+        """The share of the scores' spread that `shrunk` left."""
+        return self.scale / self.unshrunk[0] if self.unshrunk else 1.0
+
 
 def label_scale(plan: Plan, split: Split, earlier: Output | None) -> Output:
     """The line that the network is trained under. Only a regression has one."""

@@ -37,6 +37,7 @@ class Plan(RunOptions, RoleOptions, ReadingOptions, EncodingOptions, ModelOption
 
     fm: Plan | None = None  # of the FM that is trained first
     count_unit: float | None = None  # the weight of one row, if the weights count rows
+    observations: float = 0.0  # what the rows that are not held out are worth
     stated: Mapping[str, Any] = field(default_factory=dict)  # the options that the user gave
     unrecorded: frozenset[str] = frozenset()  # options whose values an older file did not hold
 
@@ -86,7 +87,8 @@ class Plan(RunOptions, RoleOptions, ReadingOptions, EncodingOptions, ModelOption
             options["model"] = OWN_CLASS + self.model_name
         stated = {k: options[k] if k == "model" else v for k, v in self.stated.items()}
         fm = self.fm and self.fm.to_json()
-        return {"options": options, "stated": stated, "fm": fm, "count_unit": self.count_unit}
+        measured = {"count_unit": self.count_unit, "observations": self.observations}
+        return {"options": options, "stated": stated, "fm": fm, **measured}
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Plan:

@@ -8,6 +8,7 @@ from iofm_ext.job.plan import Plan
 from iofm_ext.models import Model
 from iofm_ext.training import History
 from iofm_ext.training.access import Readers
+from iofm_ext.training.evidence import Evidence
 
 
 @dataclass
@@ -18,3 +19,12 @@ class TrainedModel:
     output: Output
     history: History
     readers: Readers  # of the files that it came from, whose ids its vocabulary holds
+    evidence: Evidence | None = None  # a file of format 1 has none
+
+    @property
+    def observations(self) -> float:
+        """What all its training rows are worth. A file of format 1 tells only its steps."""
+        if self.evidence:
+            return self.evidence.observations
+        steps = self.history.best.step / self.history.best.epoch  # in an epoch
+        return steps * (self.plan.batch_size or min(max(4 * steps, 32), 4096))

@@ -16,6 +16,7 @@ from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
 from iofm_ext.training import History, distributed
+from iofm_ext.training.evidence import Evidence, measure
 from iofm_ext.training.loop import Fitting, OnCheck
 from iofm_ext.training.sources import Source
 from iofm_ext.training.storage import PathLike
@@ -41,8 +42,15 @@ def run(
     first.say(job.split.encoder.schema())
     history, fm_history = first.train(files[0], files[1], on_check)
     plan, last = job.plan.describing(first.model), first
-    output = calibrated(first.model, first.output, job.split) if plan.calibrate else first.output
+    output = first.output
+    if plan.calibrate and job.split.valid is not None:
+        output = calibrated(first.model, output, job.split)
+    elif plan.calibrate and (earlier := job.continue_from):  # a trickle keeps the earlier line
+        shift = earlier.output.shift - math.log(earlier.plan.negative_rate)
+        output = replace(output, scale=earlier.output.scale, shift=shift)
     kept = trust(plan, first.model, output, job.split) if plan.shrink else 1.0
+    if job.continue_from:  # more rows take no trust away, whatever a few held-out ones say
+        kept = max(kept, job.continue_from.output.kept)
 
     if plan.refit and history.stopped not in ("diverged", "callback"):
         first.say("training again with the held-out rows, for as many epochs as were best")
@@ -60,7 +68,7 @@ def run(
     encoder = last.split.encoder
     if encoder.classes:
         first.say(f"scores are the probability of the class {encoder.classes[1]!r}")
-    return TrainedModel(plan, last.model, encoder, output, history, job.readers)
+    return TrainedModel(plan, last.model, encoder, output, history, job.readers, last.evidence())
 
 
 def checkpoint_files(checkpoint: PathLike) -> list[Path]:
@@ -78,9 +86,12 @@ class _Pass:
         self._start = _checksum(earlier.model) if earlier else None
         with plan.seeded():
             grown = earlier.model.grown(dims) if earlier else None
+        self._observations = plan.observations * len(split.rows) / len(job.split.rows)
+        self._earlier: Evidence | None = None
         if grown is not None and job.continue_from:
             self.model = grown
             self.model.use_backend(plan.backend)
+            self._earlier = self._earlier_evidence(job.continue_from)
         else:
             self.model = plan.build(split.encoder)
             if grown is not None:
@@ -98,6 +109,20 @@ class _Pass:
             self._start, self._fm = _checksum(self._fm.model), None
         return self._run(self._plan.model_name, self._main, file, on_check), fm_history
 
+    def evidence(self) -> Evidence:
+        """Of all the rows that the model has been trained on."""
+        own = self._measured()
+        return self._earlier.plus(own) if self._earlier else own
+
+    def _measured(self) -> Evidence:
+        return measure(self.model, self.split.rows, self._plan, self._observations)
+
+    def _earlier_evidence(self, earlier: TrainedModel) -> Evidence:
+        known = earlier.evidence or self._measured().assumed_of(
+            self.model, earlier.model, earlier.observations
+        )
+        return known.grown(earlier.model, self.model).faded_by(self._observations)
+
     def say(self, text: str) -> None:
         if self._progress:
             print(text, file=sys.stderr, flush=True)
@@ -109,7 +134,8 @@ class _Pass:
         if plan.task == "regression":
             rows = Standardized(rows, shift, scale)
             valid = None if valid is None else Standardized(valid, shift, scale)
-        return Fitting(model, rows, valid, plan, scale)
+        held_by = self._earlier and self._earlier.times(plan.earlier_weight)
+        return Fitting(model, rows, valid, plan, scale, held_by)
 
     def _run(self, name: str, fitting: Fitting, file: Path | None, on_check: Any) -> History:
         size = sum(parameter.numel() for parameter in fitting.model.parameters())

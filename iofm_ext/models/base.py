@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -109,7 +110,19 @@ class Model(nn.Module):
 
     def tables(self) -> list[nn.Embedding]:
         """The embeddings that have a row for each id."""
-        return list(self._named_tables().values())
+        return list(self.named_tables().values())
+
+    @contextmanager
+    def sparse_tables(self, sparse: bool) -> Iterator[None]:
+        """Give the tables sparse or dense gradients for a while."""
+        before = {table: table.sparse for table in self.tables()}
+        try:
+            for table in before:
+                table.sparse = sparse
+            yield
+        finally:
+            for table, flag in before.items():
+                table.sparse = flag
 
     def table_rows(self, ids: Tensor) -> Tensor:
         """The rows of each table that `forward(ids)` may read, always valid, with no check."""
@@ -151,7 +164,7 @@ class Model(nn.Module):
                 f"start_from: the FM's embed_dim is {theirs}, but this model's is {ours}"
             )
         self.bias.copy_(fm.bias)
-        for name, table in self._named_tables().items():
+        for name, table in self.named_tables().items():
             source = (fm.linear if name == "linear" else fm.embedding).weight
             # FFM has one vector for each other field, and each starts as the FM's.
             table.weight.unflatten(1, (-1, source.shape[1])).copy_(source.unsqueeze(1))
@@ -167,11 +180,11 @@ class Model(nn.Module):
         sizes = self.fields.own_dims, fields.own_dims
         check_tables_fit(sizes[1], sum(table.embedding_dim for table in self.tables()), self.bias)
         replaced: dict[int, Any] = {id(old): new, id(self.fields): fields.to(self.bias.device)}
-        for name, table in self._named_tables().items():
+        for name, table in self.named_tables().items():
             replaced[id(table)] = grown_table(table, *sizes, self._first_std(name))
         return copy.deepcopy(self, replaced).train(self.training)
 
-    def _named_tables(self) -> dict[str, nn.Embedding]:
+    def named_tables(self) -> dict[str, nn.Embedding]:
         rows = sum(self.fields.own_dims)
         return {
             name: module

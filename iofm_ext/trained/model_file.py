@@ -13,6 +13,7 @@ from iofm_ext.trained.migration import from_format_1
 from iofm_ext.trained.predictor import Predictor
 from iofm_ext.training import History, storage
 from iofm_ext.training.access import Readers
+from iofm_ext.training.evidence import Evidence
 from iofm_ext.version import __version__
 
 KIND = "model"
@@ -33,6 +34,9 @@ def save(trained: TrainedModel, path: storage.PathLike) -> None:
         "output": asdict(trained.output),
         "history": trained.history.to_json(),
     }
+    if evidence := trained.evidence:
+        document["observations"] = evidence.observations
+        tensors |= {f"evidence/{name}": held for name, held in evidence.curvatures.items()}
     storage.save(path, KIND, storage.FORMAT, tensors, document, trained.readers)
 
 
@@ -55,7 +59,9 @@ def load(path: storage.PathLike, model_class: type[Model] | None = None) -> Pred
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise ValueError(f"{path} holds no model that this iofm_ext can build: {reason}") from None
-    return Predictor(plan, model.eval(), encoder, output, history, Readers.of(path))
+    curvatures = part("evidence/")
+    evidence = Evidence(document["observations"], curvatures) if curvatures else None
+    return Predictor(plan, model.eval(), encoder, output, history, Readers.of(path), evidence)
 
 
 def _with_class(plan: Plan, model_class: type[Model] | None) -> Plan:

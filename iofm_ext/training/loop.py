@@ -15,6 +15,7 @@ from iofm_ext.options import declared_in
 from iofm_ext.training import distributed
 from iofm_ext.training.batches import Feed
 from iofm_ext.training.checkpoint import Checkpoint
+from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.history import Check, History
 from iofm_ext.training.progress import Progress
 from iofm_ext.training.run import Run
@@ -62,8 +63,9 @@ class Fitting:
         valid: Source | None,
         settings: TrainSettings,
         label_scale: float = 1.0,
+        held_by: Evidence | None = None,
     ) -> None:
-        self.model, self._settings = model, settings
+        self.model, self._settings, self._held_by = model, settings, held_by
         self._device = choose_device(settings.device)
         self._seen = seen = survey(train, settings.task, "training")
         self._data = {"training data": seen.checksum, "validation data": None}
@@ -81,7 +83,7 @@ class Fitting:
             )
         self._reads = min(batch_size, len(train)) * read(train, 0, 1).ids.shape[1]
         self._sparse = _use_sparse(model, settings, self._device, self._reads)
-        _check_memory(model, settings, self._device, self._sparse)
+        _check_memory(model, settings, self._device, self._sparse, held_by is not None)
         predict_scores(model.to(self._device), read(train, 0, 2))  # a kernel may refuse its sizes
         self._agree(_describe(model, settings) | self._data)
 
@@ -104,7 +106,15 @@ class Fitting:
             stack.enter_context(_in_training(model, self._device, self._sparse))
             _start_bias(model, settings.task, seen.mean_label)
             sweep_steps = _sweep_steps(model, self._reads)
-            run = Run(model, feed, self._validation, settings, seen.mean_weight, sweep_steps)
+            run = Run(
+                model,
+                feed,
+                self._validation,
+                settings,
+                seen.mean_weight,
+                sweep_steps,
+                self._held_by,
+            )
             file = None if checkpoint is None else Checkpoint(checkpoint, described)
             if file is not None and resume and (saved := file.read()) is not None:
                 run.load(*saved)
@@ -174,11 +184,12 @@ def _use_sparse(model: Model, settings: TrainSettings, device: torch.device, rea
 
 
 def _check_memory(
-    model: Model, settings: TrainSettings, device: torch.device, sparse: bool
+    model: Model, settings: TrainSettings, device: torch.device, sparse: bool, anchored: bool
 ) -> None:
     copies = {
         "weights": 1,
         "optimizer state": 2 if settings.optimizer == "adam" else 1,
+        "earlier weights and their shifts": 2 * anchored,
         "gradients": not sparse,
         "average": settings.average_epochs > 0,
         "best weights": device.type == "cpu",
@@ -199,21 +210,17 @@ def _sweep_steps(model: Model, reads: int) -> int:
 def _in_training(model: Model, device: torch.device, sparse: bool) -> Iterator[None]:
     """Leaves the caller's random state, current GPU and choice of sparse tables as they were."""
     gpus = [device] if device.type == "cuda" else []
-    was_sparse = {table: table.sparse for table in model.tables()}
     with (
         torch.random.fork_rng(gpus),
         torch.cuda.device(gpus[0] if gpus else -1),
         torch.enable_grad(),
+        model.sparse_tables(sparse),
     ):
         try:
             model.to(device).train().zero_grad()
-            for table in was_sparse:
-                table.sparse = sparse
             yield
         finally:
             model.eval()
-            for table, flag in was_sparse.items():
-                table.sparse = flag
 
 
 def _report_divergence(history: History, epoch: float) -> None:

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from iofm_ext.models import Model
 from iofm_ext.training import distributed
+from iofm_ext.training.anchoring import Anchored
 from iofm_ext.training.averaging import WeightAverage
 from iofm_ext.training.batches import Batch, Feed
 from iofm_ext.training.checkpoint import Sections
+from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.history import Check, History
 from iofm_ext.training.scoring import Validation
 from iofm_ext.training.settings import TrainSettings
@@ -38,6 +40,7 @@ class Run:
         settings: TrainSettings,
         mean_weight: float,
         sweep_steps: int,
+        held_by: Evidence | None = None,
     ) -> None:
         self._model, self._validation, self._settings = model, validation, settings
         self._device = next(model.parameters()).device
@@ -46,7 +49,11 @@ class Run:
         self._batch_weight = feed.rows_per_step * mean_weight
         self._check_steps = self._plan_checks(feed, sweep_steps)
 
-        self._optimizer = build_optimizer(model, settings)
+        self._optimizer = (
+            Anchored(model, held_by, settings, self._batch_weight * self._epoch_steps)
+            if held_by and settings.table_decay
+            else build_optimizer(model, settings)
+        )
         self._step = Step(model, self._optimizer, settings, self._batch_weight)
         self._take_step: Callable[[Batch], None] = self._step
         if settings.cuda_graph and self._device.type == "cuda" and distributed.world_size() == 1:

@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,17 @@ from iofm_ext.training.batches import Batch
 from iofm_ext.training.settings import TrainSettings
 
 _EAGER_STEPS = 3  # before a capture: they create optimizer state, load kernels and tune cuBLAS
+
+
+class Updater(Protocol):
+    """What a step needs of an optimizer."""
+
+    @property
+    def lags(self) -> bool: ...
+
+    def catch_up(self, rows: Tensor | None = None) -> None: ...
+
+    def step(self) -> Any: ...
 
 
 def summed_loss(squared: bool, scores: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
@@ -38,6 +50,10 @@ def build_optimizer(model: Model, settings: TrainSettings) -> Adagrad | Adam:
             decay = settings.table_decay if parameter in tables else decay
             by_decay.setdefault(decay, []).append(parameter)
     groups = [{"params": params, "weight_decay": decay} for decay, params in by_decay.items()]
+    return optimizer_for(groups, settings)
+
+
+def optimizer_for(groups: list[dict[str, Any]], settings: TrainSettings) -> Adagrad | Adam:
     rate = settings.first_learning_rate
     if settings.optimizer == "adam":
         return Adam(groups, rate)
@@ -52,7 +68,7 @@ class Step:
     """
 
     def __init__(
-        self, model: Model, optimizer: Adagrad | Adam, settings: TrainSettings, batch_weight: float
+        self, model: Model, optimizer: Updater, settings: TrainSettings, batch_weight: float
     ) -> None:
         self._model, self._optimizer = model, optimizer
         self._task, self._smoothing = settings.task, settings.label_smoothing

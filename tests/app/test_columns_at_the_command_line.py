@@ -97,7 +97,7 @@ def test_shared_rows_score_as_copied_ones(name):
     shared, apart = models.build(name, [4, 3, 4], table_of=[2, 1, 2]), models.build(name, [4, 3, 4])
     for parameter in shared.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    tables = {f"{name}.weight" for name in shared._named_tables()}
+    tables = {f"{name}.weight" for name in shared.named_tables()}
     weights = shared.state_dict().items()
     apart.load_state_dict({k: torch.cat([w[3:], w]) if k in tables else w for k, w in weights})
     ids = torch.tensor([[3, 2, 3], [0, -1, 1]])

@@ -1,0 +1,98 @@
+"""Earlier rows keep their say, however the later ones arrive."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from app_support import QUICK_FLAGS, attempt, iofm, log, predict, train, written
+
+import iofm_ext
+from iofm_ext import Classifier, Regressor
+from iofm_ext.data import Rows
+from iofm_ext.models import LR
+from iofm_ext.training import TrainSettings
+from iofm_ext.training.checkpoint import Checkpoint
+from iofm_ext.training.evidence import measure
+
+FRESH = log(4000, seed=99)
+
+
+def loss(model):
+    return model.evaluate(FRESH)["logloss"]
+
+
+@pytest.fixture(scope="module")
+def good():
+    return Classifier(refit=False).fit(log(12_000), "click")
+
+
+@pytest.mark.parametrize("kept_evidence", [True, False], ids=["format 2", "format 1"])
+def test_a_trickle_does_no_harm(good, kept_evidence, tmp_path):
+    good.save(tmp_path / "m")
+    model = iofm_ext.load(tmp_path / "m")
+    if not kept_evidence:
+        model.predictor_.evidence = None
+    for seed in range(1, 7):
+        model.partial_fit(log(100, seed), "click")
+    assert loss(model) < loss(good) + 0.003
+
+
+def test_one_odd_row_moves_little(good):
+    model = copy.deepcopy(good).partial_fit(FRESH[:1].assign(click=1 - FRESH.click[0]), "click")
+    assert np.abs(model.predict_proba(FRESH) - good.predict_proba(FRESH)).mean() < 0.01
+
+
+def test_a_further_day_adds_to_what_the_model_knows(good):
+    day = log(6000, seed=1)
+    anchored, free = (
+        copy.deepcopy(good).set_params(**options).partial_fit(day, "click")
+        for options in ({}, {"earlier_weight": 0})
+    )
+    assert loss(anchored) < min(loss(good), loss(free)) - 0.005
+
+
+def test_new_ids_are_learned_and_absent_ones_are_kept():
+    def shops(names, prices):
+        return pd.DataFrame({"shop": names * 500, "price": prices * 500})
+
+    model = Regressor("fm", refit=False, epochs=20).fit(shops(["a", "b"], [1.0, 9.0]), "price")
+    model.partial_fit(shops(["c", "d"], [3.0, 7.0]), "price")
+    assert model.predict({"shop": list("abcd")}) == pytest.approx([1, 9, 3, 7], abs=0.7)
+
+
+def test_a_trickle_keeps_the_calibration():
+    model = Classifier(calibrate=True, epochs=2).fit(log(1000), "click")
+    line = model.predictor_.output
+    assert line.scale != 1 and model.partial_fit(log(50, 1), "click").predictor_.output == line
+
+
+@pytest.mark.parametrize("rows", [200, 40_000], ids=["all", "a sample"])
+def test_a_linear_weights_curvature_follows_the_weight_of_its_rows(rows):
+    ids = torch.arange(rows, dtype=torch.int32)[:, None] % 200
+    weights = 1.0 + ids[:, 0] % 2
+    source = Rows(ids, labels=torch.zeros(rows), weights=weights)
+    settings = replace(TrainSettings(), unknown_rate=0)
+    found = measure(LR([201]).eval(), source, settings, rows).curvatures["linear.weight"]
+    expected = torch.tensor([0.25, 0.5]) * rows / 200
+    assert torch.allclose(found[:200].view(-1, 2).mean(0), expected, rtol=0.1) and found[200] == 0
+
+
+def test_an_interrupted_continuation_resumes_exactly(tmp_path, monkeypatch):
+    clicks = written(log(), tmp_path / "log.csv")
+    earlier = train(clicks, tmp_path / "earlier", "--no-shrink")
+    command = ["train", clicks, "--continue-from", earlier, *QUICK_FLAGS, "--out"]
+    write = Checkpoint.write
+
+    def interrupted(*arguments):
+        write(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "write", interrupted)
+        assert attempt(*command, tmp_path / "resumed").status == 130
+    iofm(*command, tmp_path / "resumed", "--resume")
+    iofm(*command, tmp_path / "unbroken")
+    assert (predict(tmp_path / "resumed", clicks) == predict(tmp_path / "unbroken", clicks)).all()
