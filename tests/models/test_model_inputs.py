@@ -194,7 +194,7 @@ def test_fields_that_all_samples_share_are_embedded_once(name, shared, with_valu
     inputs = (ids, values if with_values else None)
     expected = model(*inputs)
     with torch.no_grad():
-        vectors, _ = model.fields(*inputs, torch.float64).embed_shared_once(model.embedding)
+        vectors = model.fields(*inputs, torch.float64).table_form(model.embedding).table
         assert len(vectors) == len(shared) + 200 * (4 - len(shared))
         assert_close(model(*inputs), expected)
     terms = model.terms(*inputs)
