@@ -171,6 +171,7 @@ def test_an_id_is_not_binned_though_the_label_follows_it():
         ["no", "yes"],
         ["no_click", "click"],
         ["not clicked", "click"],
+        ["NoClick", "Clicked"],
         ["unpaid", "paid"],
         ["nonfraud", "fraud"],
         ["north", "south"],

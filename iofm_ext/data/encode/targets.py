@@ -33,7 +33,9 @@ def _is_rate(key: Key) -> bool:
 def _negates(one: Key, other: Key) -> bool:
     """As no_click does click or clicked, and dislike does like."""
     ours, theirs = (re.findall(r"[^\W_]+", str(key).replace("'", "")) for key in (one, other))
-    if any("".join(ours) == prefix + "".join(theirs) for prefix in _NEGATING_PREFIXES):
+    word, negated = "".join(ours), "".join(theirs)
+    stems = (negated, negated.removesuffix("d"), negated.removesuffix("ed"))
+    if any(word == prefix + stem for prefix in _NEGATING_PREFIXES for stem in stems):
         return True
     return bool(set(ours).intersection(_NEGATIONS)) and not set(theirs).intersection(_NEGATIONS)
 
