@@ -119,7 +119,7 @@ def _add_squares(total: Tensor, gradient: Tensor) -> None:
     if gradient.is_sparse:
         gradient = gradient.coalesce()
         total[gradient.indices()[0]] += gradient.values().square().mean(1)
-    else:
+    elif len(total):  # a model of one field has no pairs
         total += gradient.reshape(len(total), -1).square().mean(1)
 
 
