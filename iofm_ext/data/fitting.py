@@ -166,7 +166,7 @@ def _copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
 def _new_columns(encoder: Encoder, block: Block) -> list[str]:
     """Those of a table, or libffm's fields, that the first training data did not have."""
     if isinstance(features := encoder.features, SparseFeatures):
-        fields = block.entries and block.entries.fields
+        fields = block.entries.fields if block.entries else None
         new = () if fields is None else np.setdiff1d(fields, features.field_numbers)
         return [f"field{number}" for number in new]
     used = (column.name for column in (*block.columns.values(), *block.roles.values()))
