@@ -16,6 +16,8 @@ import pandas as pd
 
 from iofm_ext import Classifier
 
+WAYS = ("further", "from scratch")
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -28,14 +30,13 @@ def main() -> None:
     results, kept = harness.Results("days"), Classifier()
     for step in range(options.steps):
         start, stop, end = edges[step : step + 3]
-        ways = {"further": (kept.partial_fit, start), "from scratch": (Classifier().fit, 0)}
-        for way, (train, first) in ways.items():
+        for way, model, first in zip(WAYS, (kept, Classifier()), (start, 0), strict=True):
             began = time.process_time()
-            model = train(log[first:stop], "liked")
+            model.partial_fit(log[first:stop], "liked")
             seconds = time.process_time() - began
             results.add(step=step, way=way, cpu_seconds=seconds, **model.evaluate(log[stop:end]))
     summary = {}
-    for way in ways:
+    for way in WAYS:
         rows = [row for row in results.rows if row["way"] == way]
         summary[way] = {key: statistics.mean(r[key] for r in rows) for key in ("auc", "logloss")}
         summary[way]["cpu_seconds"] = sum(row["cpu_seconds"] for row in rows)

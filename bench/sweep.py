@@ -15,8 +15,8 @@ import numpy as np
 from iofm_ext import Classifier, Regressor
 
 # On both sides of each threshold of the defaults, before and after rows are held out.
-ROWS = (50, 99, 101, 124, 126, 200, 299, 301, 380, 640, 999, 1001, 1240, 1260, 2500, 4999, 5001)
-ROWS += (10_000, 19_999, 22_000, 22_400, 30_000)
+ROWS = [50, 99, 101, 124, 126, 200, 299, 301, 380, 640, 999, 1001, 1240, 1260, 2500, 4999, 5001]
+ROWS += [10_000, 19_999, 22_000, 22_400, 30_000]
 LIMITS = {"binary": 0.01, "regression": 0.02}
 _FRESH_ROWS = 20_000
 

@@ -114,7 +114,8 @@ def _scoring_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPars
 def _add_options(group: Any, names: Iterable[str]) -> None:
     for name, option in ((name, OPTIONS[name]) for name in names if OPTIONS[name].flag):
         parse, help = option.range.parse, option.help
-        how: dict[str, Any] = {"type": parse, "metavar": {int: "N", float: "X"}.get(parse, "TEXT")}
+        metavar = "N" if parse is int else "X" if parse is float else "TEXT"
+        how: dict[str, Any] = {"type": parse, "metavar": metavar}
         if parse is json.loads:
             how = {"action": argparse.BooleanOptionalAction}
         elif option.range is PAIRS:

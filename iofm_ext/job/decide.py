@@ -149,7 +149,9 @@ def _encoded(
 
     def settled(observations: float, **more: Any) -> Plan:
         options = layered(defaults.for_reading(estimate, observations, continued), chosen, more)
-        return replace(draft, **options | ({} if dataset.valid is None else {"hold_out": 0}))
+        if dataset.valid is not None:
+            options["hold_out"] = 0
+        return replace(draft, **options)
 
     plan = settled(estimate)
     split = dataset.split(plan)

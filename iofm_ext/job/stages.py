@@ -54,7 +54,7 @@ def run(
 
     if plan.refit and history.stopped not in ("diverged", "callback"):
         first.say("training again with the held-out rows, for as many epochs as were best")
-        fm = plan.fm and fm_history and replace(plan.fm, epochs=fm_history.best.epoch)
+        fm = replace(plan.fm, epochs=fm_history.best.epoch) if plan.fm and fm_history else None
         again = replace(plan, epochs=history.best.epoch, fm=fm)
         last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
         last.train(files[2], files[3])

@@ -93,7 +93,7 @@ def _is_aggregated(cells: np.ndarray, labels: np.ndarray) -> bool:
     by_chance = (len(cells) - len(np.unique(cells))) * (counts @ counts) / max(len(cells), 1) ** 2
     if len(counts) > len(cells) / 10 or by_chance < _FEWEST_REPEATS:
         return False
-    return len(cells) - len(np.unique(cells + kinds)) < by_chance / 4
+    return bool(len(cells) - len(np.unique(cells + kinds)) < by_chance / 4)
 
 
 def thinned(

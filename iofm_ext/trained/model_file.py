@@ -27,7 +27,7 @@ def save(trained: TrainedModel, path: storage.PathLike) -> None:
     weights = trained.model.state_dict().items()
     tensors = {f"weights/{name}": t.clone() if own else t for name, t in weights}
     tensors |= {f"encoder/{name}": torch.from_numpy(a.copy()) for name, a in arrays.items()}
-    document = {
+    document: dict[str, Any] = {
         "written_by": f"iofm_ext {__version__}",
         "plan": trained.plan.to_json(),
         "encoder": encoding,

@@ -58,7 +58,7 @@ def strengths(predictor: Predictor, rows: Rows | None) -> Floats:
     size = block_rows(own)
     blocks = [slice(start, start + size) for start in range(0, len(own), size)]
     squares = sum(_squares(predictor, own.take(block), partners.take(block)) for block in blocks)
-    return np.sqrt(squares / len(own)) * predictor.output.scale
+    return np.sqrt(np.asarray(squares) / len(own)) * predictor.output.scale
 
 
 def _squares(predictor: Predictor, own: Rows, partners: Rows) -> Floats:

@@ -118,6 +118,17 @@ def test_other_tasks_on_rows_with_lists_values_and_weights(replays, kind, option
     assert len(replays) >= 2
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_training_further(replays, sparse):
+    def scores(device):
+        model = Classifier("fm", **TINY, sparse=sparse, device="cpu").fit(VALID, "click")
+        model.set_params(device=device).partial_fit(ROWS, "click", valid=VALID)
+        return model.decision_function(VALID)
+
+    assert_close(scores("cuda"), scores("cpu"))
+    assert len(replays) >= 2
+
+
 @pytest.mark.parametrize(("then", "flag"), [("cuda", "--dropout=0.3"), ("cpu", "--model=lr")])
 def test_resume_gives_the_unbroken_model(gpu, then, flag, command, tmp_path, monkeypatch):
     command += ["--epochs", 2, "--checks-per-epoch", 1, "--sparse", flag, "--out"]

@@ -81,6 +81,7 @@ def install(patch, runtime, rocm):
     }
     for name, stand_in in stand_ins.items():
         patch.setattr(torch.cuda, name, stand_in)
+    patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     patch.setattr(torch.cuda.graph, "default_capture_stream", None)
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", runtime.stream, raising=False)
     patch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
