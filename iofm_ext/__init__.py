@@ -7,7 +7,7 @@ from iofm_ext.version import __version__
 
 if TYPE_CHECKING:
     from iofm_ext import models, optim
-    from iofm_ext.estimators import Classifier, Ranker, Regressor, load
+    from iofm_ext.estimators import Classifier, Ranker, Recommender, Regressor, load
     from iofm_ext.models import IOFM, Interaction
     from iofm_ext.ops import interaction, table_interaction
 
@@ -16,6 +16,7 @@ __all__ = [
     "Classifier",
     "Interaction",
     "Ranker",
+    "Recommender",
     "Regressor",
     "__version__",
     "interaction",
@@ -34,6 +35,7 @@ _HOMES = {
     "Classifier": "estimators",
     "Regressor": "estimators",
     "Ranker": "estimators",
+    "Recommender": "estimators",
     "load": "estimators",
 }
 

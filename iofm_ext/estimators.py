@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, make_dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -16,16 +18,19 @@ from sklearn.utils.validation import column_or_1d
 
 from iofm_ext import job
 from iofm_ext.data import Reading, UnknownTally, open_source
+from iofm_ext.data.read.frames import as_series
 from iofm_ext.models import Model
 from iofm_ext.options import OPTIONS, ReadingOptions, RoleOptions, declared_in
 from iofm_ext.trained import Predictor, Ranking, model_file, pictures
 from iofm_ext.trained.explain import Explanation, explain
 from iofm_ext.trained.export import export_onnx
+from iofm_ext.trained.recommending import RecommendingPredictor
 from iofm_ext.training import History, metrics
 from iofm_ext.training.access import Readers
 from iofm_ext.training.loop import OnCheck
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.storage import PathLike
+from iofm_ext.training.top_metrics import TOP
 
 _PARAMETERS = [name for name, option in OPTIONS.items() if option.parameter]
 _READING = list(declared_in(ReadingOptions))
@@ -48,7 +53,7 @@ def _reading(values: tuple[Any, ...]) -> Reading:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Estimator(_Parameters, BaseEstimator):
-    """What the three estimators share. The parameters are the options of docs/options.md.
+    """What the estimators share. The parameters are the options of docs/options.md.
 
     None leaves one to the preset, and then to the defaults for the data at hand.
 
@@ -291,14 +296,90 @@ class Ranker(Estimator):
         return self.evaluate(X, y, sample_weight, groups)["group_auc"]
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
+class Recommender(Estimator):
+    """Learns from a log of positives which items each user will take next.
+
+    `user`, `item`, `time` and `weight` name columns of the log. Its other columns are context.
+    """
+
+    user: str = "user"
+    item: str = "item"
+    weight: str | None = None
+
+    _task = "recommend"
+
+    def fit(  # type: ignore[override]
+        self, log: Any, items: Any = None, valid: Any = None, on_check: OnCheck | None = None
+    ) -> Self:
+        """`items` is a table with the item's column and its features. `valid` is a later log."""
+        return self._train(log, (None,), valid, on_check, items=items)
+
+    def partial_fit(  # type: ignore[override]
+        self, log: Any, items: Any = None, valid: Any = None, on_check: OnCheck | None = None
+    ) -> Self:
+        """Train further on a newer log, whose users and items join the catalogue."""
+        earlier = self._earlier(log)
+        return self._train(log, (None,), valid, on_check, items=items, continue_from=earlier)
+
+    def recommend(
+        self, users: Any, top: int = TOP, include_seen: bool = False, allowed: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Columns named as the user's, "rank", as the item's, and "score", in the users' order.
+
+        `users` is an id, a list of ids, or a table with their column and any context. `allowed`
+        is a list or a table of the items to choose from. A file is given as a `Path`.
+        """
+        predictor = self._recommending()
+        names = [str(predictor.plan.user), "rank", str(predictor.plan.item), "score"]
+        if len(set(names)) < len(names):
+            raise ValueError("the columns of the user and the item cannot be called rank or score")
+        allowed = None if allowed is None else self._table(allowed, names[2])
+        parts = list(predictor.recommend(self._table(users, names[0]), top, include_seen, allowed))
+        columns = [np.concatenate([part[n] for part in parts] or [[]]) for n in range(len(names))]
+        if set(map(type, columns[0])) == {int}:
+            columns[0] = np.array(columns[0].tolist())
+        return dict(zip(names, columns, strict=True))
+
+    def evaluate(  # type: ignore[override]
+        self, log: Any, top: int = TOP, include_seen: bool = False
+    ) -> dict[str, float]:
+        """NDCG, recall and hit rate at `top` on a later log, and the same for popularity."""
+        return self._recommending().evaluate(self._source(log), None, top, include_seen)
+
+    def score(self, log: Any, y: None = None) -> float:
+        """NDCG at 10."""
+        return self.evaluate(log)["ndcg"]
+
+    def _recommending(self) -> RecommendingPredictor:
+        predictor = self._fitted()
+        assert isinstance(predictor, RecommendingPredictor)
+        return predictor
+
+    def _table(self, given: Any, name: str) -> Any:
+        """Ids alone become a table with that column."""
+        if isinstance(given, str | Integral):
+            given = [given]
+        if isinstance(given, set | frozenset | range):
+            given = list(given)
+        if isinstance(given, list | tuple):
+            is_table = bool(given) and isinstance(given[0], Mapping | os.PathLike)
+        else:
+            is_table = len(getattr(given, "shape", ())) != 1
+        return self._source(given if is_table else {name: as_series(given, f"the {name}s")})
+
+    def _labelled(self, X: Any, targets: tuple[Any, ...]) -> tuple[dict[str, Any], Any]:
+        return {"user": self.user, "item": self.item, "weight": self.weight}, self._source(X)
+
+
 _SIGNS = np.array([-1.0, 1.0])
-_BY_TASK = {kind._task: kind for kind in (Classifier, Regressor, Ranker)}
+_BY_TASK = {kind._task: kind for kind in (Classifier, Regressor, Ranker, Recommender)}
 
 
 def load(
     path: PathLike, device: str = "auto", backend: str = "auto", model: type[Model] | None = None
 ) -> Any:
-    """The fitted `Classifier`, `Regressor` or `Ranker` that a model file holds.
+    """The fitted `Classifier`, `Regressor`, `Ranker` or `Recommender` that a model file holds.
 
     `model` is the class, if it was trained with one of your own.
     """
@@ -307,6 +388,8 @@ def load(
     # How its training files were laid out, and where it ran, say nothing about what comes next.
     parameters = {k: v for k, v in plan.stated.items() if k in _PARAMETERS and k not in _READING}
     parameters |= {"model": plan.model, "device": device, "backend": backend}
+    if plan.task == "recommend":
+        parameters |= {"user": plan.user, "item": plan.item, "weight": plan.weight}
     estimator = _BY_TASK[plan.task](**parameters, random_state=plan.seed)
     estimator._adopt(predictor)
     return estimator

@@ -36,7 +36,9 @@ MONITORS = {
     "binary": ("logloss", "auc", "rmse", "group_auc"),
     "regression": ("rmse", "group_auc"),
     "ranking": ("group_auc",),
+    "recommend": ("ndcg", "recall", "hit_rate"),
 }
+_LABELLED, _RECOMMEND = ("binary", "regression", "ranking"), ("recommend",)
 LEARNING_RATES = {"adam": 0.003, "adagrad": 0.05}
 
 
@@ -111,7 +113,7 @@ class RunOptions(Section):
     )
     refit: bool = option(False, SWITCH, "then train again on all rows", by_data=True)
     pretrain: bool | dict[str, Any] = option(
-        False, _PRETRAIN, "train an FM first, and start from it", by_data=True
+        False, _PRETRAIN, "train an FM first, and start from it", by_data=True, tasks=_LABELLED
     )
     negative_rate: float = option(
         1.0, ABOVE_ZERO, "share of the negatives that down-sampling kept", KEPT, tasks=("binary",)
@@ -134,7 +136,7 @@ class RunOptions(Section):
         1.0, STRENGTH, "the say of the earlier rows when training further", by_data=True
     )
     standardize: bool = option(True, SWITCH, "train a regression on standardised labels", KEPT)
-    cache: bool = option(False, SWITCH, "keep encoded rows on disk", by_data=True)
+    cache: bool = option(False, SWITCH, "keep encoded rows on disk", by_data=True, tasks=_LABELLED)
 
 
 @dataclass(frozen=True)
@@ -149,12 +151,20 @@ class ReadingOptions(Section):
 
 @dataclass(frozen=True)
 class RoleOptions(Section):
-    label: str | None = option(None, TEXT, "the column to predict", KEPT, parameter=False)
+    label: str | None = option(
+        None, TEXT, "the column to predict", KEPT, parameter=False, tasks=_LABELLED
+    )
     weight: str | None = option(None, TEXT, "the column of row weights", KEPT, parameter=False)
     group: str | None = option(
-        None, TEXT, "the column of groups, such as the user", KEPT, parameter=False
+        None, TEXT, "the column of groups, such as the user", KEPT, parameter=False, tasks=_LABELLED
     )
     time: str | None = option(None, TEXT, "the column of times; the latest rows validate", KEPT)
+    user: str | None = option(
+        None, TEXT, "the column of users to recommend to", FIXED, parameter=False, tasks=_RECOMMEND
+    )
+    item: str | None = option(
+        None, TEXT, "the column of items to recommend", FIXED, parameter=False, tasks=_RECOMMEND
+    )
 
 
 @dataclass(frozen=True)
@@ -231,6 +241,12 @@ class TrainSettings(Section):
         SHARE,
         "moves labels 0 and 1 towards each other, by half of this each",
         tasks=("binary", "ranking"),
+    )
+    negatives: int = option(
+        512, SIZE, "items drawn in each step as every row's rivals", KEPT, tasks=_RECOMMEND
+    )
+    history_length: int = option(
+        50, whole(1, bits=10), "the most items in a user's history", FIXED, tasks=_RECOMMEND
     )
     unknown_rate: float = option(0.005, SHARE, "share of ids that train the unknown rows")
     weight_decay: float = option(0.0, STRENGTH, "L2 on weight matrices but tables", by_data=True)

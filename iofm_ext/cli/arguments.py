@@ -11,6 +11,7 @@ from iofm_ext.ranges import PAIRS
 from iofm_ext.version import __version__
 
 _FILES = "CSV, Parquet, JSON Lines, libFM or libffm; files, folders and globs are read as one"
+_SEEN = "rank the items that a user has already had too"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +32,14 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = _scoring_arguments(command("evaluate", "measure a model on labelled rows"))
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     _add_options(evaluate, ["label", "weight", "group"])
+    evaluate.add_argument("--top", type=int, metavar="N", help="a recommender's N (default 10)")
+    evaluate.add_argument("--include-seen", action="store_const", const=True, help=_SEEN)
+
+    recommend = _scoring_arguments(command("recommend", "list the best items for each user"))
+    recommend.add_argument("--top", type=int, default=10, metavar="N", help="default: 10")
+    recommend.add_argument("--include-seen", action="store_true", help=_SEEN)
+    recommend.add_argument("--allowed", metavar="FILE", help="a table of the items to choose from")
+    recommend.add_argument("--out", metavar="CSV", help="default: standard output")
 
     predict = _scoring_arguments(command("predict", "score rows, in their order"))
     predict.add_argument("--out", metavar="FILE", help="CSV or .parquet; default: standard output")
@@ -84,6 +93,7 @@ def _train_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="FILE", help=_FILES)
     add("--out", required=True, metavar="MODEL", help="the model file to write")
     add("--valid", action="append", metavar="FILE", help="default: some rows are held out")
+    add("--items", metavar="FILE", help="a table of the items to recommend, with their features")
     add("--resume", action="store_true", help="continue from the checkpoint beside --out, if any")
     add("--from-fm", metavar="MODEL", help="start from a trained FM")
     add("--continue-from", metavar="MODEL", help="train a saved model further")

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from iofm_ext.training.access import named_files
 from iofm_ext.training.storage import PathLike, atomic_path, is_stream, open_stream
 
+OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".xlsx", ".feather")
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # a spreadsheet may part cells at ; and tabs too
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 
@@ -47,6 +49,14 @@ def text_output(path: PathLike | None) -> Iterator[IO[str]]:
     else:
         with atomic_path(path) as scratch, open(scratch, "w", encoding="utf-8", newline="") as file:
             yield file
+
+
+def as_cell(value: Any) -> str:
+    text = "" if value is None else str(value)
+    if text.isalnum():
+        return text
+    text = as_text(text)
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
 def as_text(cell: str) -> str:

@@ -1,21 +1,17 @@
 """`iofm predict`."""
 
 import os
-import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from iofm_ext.cli.files import as_text, check_outputs, text_output
+from iofm_ext.cli.files import OTHER_FORMATS, as_cell, check_outputs, text_output
 from iofm_ext.cli.scoring import open_inputs, report_class, report_unknown
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.storage import atomic_path
 
 Scored = Iterator[tuple[dict[str, Any], Floats]]  # the kept columns as Arrow arrays, and the scores
-
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # a spreadsheet may part cells at ; and tabs too
-_OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".xlsx", ".feather")
 
 
 def run(arguments: Namespace) -> None:
@@ -23,7 +19,7 @@ def run(arguments: Namespace) -> None:
     if "score" in names:
         raise ValueError("cannot keep a column called 'score' beside the scores")
     suffix = os.path.splitext(out or "")[1].lower()
-    if suffix in _OTHER_FORMATS:
+    if suffix in OTHER_FORMATS:
         raise ValueError(f"cannot write {suffix} files: end the name with .csv, .tsv or .parquet")
     check_outputs([out], [arguments.model, *arguments.files])
     predictor, source, tally = open_inputs(arguments)
@@ -46,23 +42,15 @@ def run(arguments: Namespace) -> None:
 def _write_csv(path: str | None, names: list[str], blocks: Scored, number: str, mark: str) -> None:
     line = f"%s{mark}" * len(names) + number + "\n"
     # Held back, so that a file that cannot be read prints nothing.
-    header = mark.join([*map(_cell, names), "score\n"])
+    header = mark.join([*map(as_cell, names), "score\n"])
     with text_output(path) as file:
         for kept, scores in blocks:
-            columns = [map(_cell, kept[name].to_pylist()) for name in names]
+            columns = [map(as_cell, kept[name].to_pylist()) for name in names]
             file.write(
                 header + "".join(map(line.__mod__, zip(*columns, scores.tolist(), strict=True)))
             )
             header = ""
         file.write(header)
-
-
-def _cell(value: Any) -> str:
-    text = "" if value is None else str(value)
-    if text.isalnum():
-        return text
-    text = as_text(text)
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
 def _write_parquet(path: str, names: list[str], blocks: Scored) -> None:

@@ -14,8 +14,12 @@ _MOST_FIELDS_NAMED = 8
 def open_inputs(arguments: Namespace) -> tuple[Predictor, Any, UnknownTally]:
     predictor = model_file.load(arguments.model)
     predictor.to(arguments.device or "auto", arguments.backend or "auto")
-    reading = Reading(**within(vars(arguments), ReadingOptions))
-    return predictor, open_source(arguments.files, reading=reading), UnknownTally(predictor.encoder)
+    source = open_source(arguments.files, reading=reading_of(arguments))
+    return predictor, source, UnknownTally(predictor.encoder)
+
+
+def reading_of(arguments: Namespace) -> Reading:
+    return Reading(**within(vars(arguments), ReadingOptions))
 
 
 def report_class(predictor: Predictor) -> None:

@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     checkpoints = job.checkpoint_files(checkpoint) if checkpoint else []
     earlier = {name: getattr(arguments, name) for name in ("from_fm", "continue_from")}
     preset = arguments.preset and presets.locate(arguments.preset)
-    inputs = [*arguments.files, *(arguments.valid or []), *earlier.values()]
+    inputs = [*arguments.files, *(arguments.valid or []), arguments.items, *earlier.values()]
     check_outputs([out, arguments.curves, *checkpoints], [*inputs, arguments.field_groups, preset])
     if arguments.curves:
         pictures.check_format(arguments.curves)
@@ -34,6 +34,7 @@ def run(arguments: Namespace) -> None:
             arguments.files,
             _options(arguments),
             valid=arguments.valid,
+            items=arguments.items,
             cache_folder=folder,
             **models,
         )

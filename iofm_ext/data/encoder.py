@@ -34,6 +34,7 @@ class Encoder:
     targets: Targets
     layout: list[str] = field(default_factory=list)  # every column of the training table
     named: bool = True  # whether that table named its columns
+    supplied: list[str] = field(default_factory=list)  # columns that a recommender fills in itself
 
     @property
     def fields(self) -> list[Field]:
@@ -101,7 +102,12 @@ class Encoder:
         ]
         if isinstance(self.features, SparseFeatures):
             return Request([], named=self.named, entries=True)
-        return Request(self.columns, layouts=layouts, named=self.named)
+        request = Request(self.columns, layouts=layouts, named=self.named)
+        if self.supplied:  # a recommender does without any of the context
+            given = [name for name in self.columns if name not in self.supplied]
+            roles = {"user": self.settings.user, "item": self.settings.item}
+            return replace(request, columns=given, roles=roles, partial=True)
+        return request
 
     def request(self, labelled: bool) -> Request:
         """What to read from a source."""
@@ -215,6 +221,7 @@ class Encoder:
             "targets": asdict(self.targets),
             "layout": list(self.layout),
             "named": self.named,
+            "supplied": list(self.supplied),
             "features": features,
         }
         return header, arrays
@@ -226,7 +233,14 @@ class Encoder:
             kind = TableFeatures if header["input"] == "table" else SparseFeatures
             features = kind(settings, (header["features"], arrays))
             targets = Targets(**header["targets"])
-            return cls(settings, features, targets, header["layout"], header["named"])
+            return cls(
+                settings,
+                features,
+                targets,
+                header["layout"],
+                header["named"],
+                header.get("supplied", []),
+            )
         except (LookupError, TypeError) as error:
             raise ValueError(f"the saved encoder is damaged or too new: {error!r}") from None
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
@@ -55,7 +55,7 @@ def prepare(
         request = Request(roles=requested_roles(settings))
         _refuse_long_cells(source.glance(), settings)
     else:
-        earlier, encoder = requested_roles(encoder.settings), _copy(encoder, settings)
+        earlier, encoder = requested_roles(encoder.settings), growing_copy(encoder, settings)
         settings, request = encoder.settings, encoder.request(labelled=True)
         renamed = {role for role, name in request.roles.items() if name != earlier.get(role)}
         request = replace(request, optional=request.optional - renamed - {"time"})
@@ -83,13 +83,8 @@ def prepare(
         held = chosen.of(block, labels)
         encoder.features.observe(block, ~held, labels)
         held_out.append(np.packbits(held))
-        unused |= dict.fromkeys(_new_columns(encoder, block) if growing else ())
-    if unused:
-        warnings.warn(
-            f"not used: {', '.join(map(repr, unused))}. A model cannot gain a column when it is "
-            "trained further; train a new one for that",
-            stacklevel=2,
-        )
+        unused |= dict.fromkeys(new_columns(encoder, block) if growing else ())
+    warn_of_unused(unused)
     if not held_out:
         raise ValueError("the training data has no rows")
     if not growing:
@@ -155,7 +150,7 @@ def _check_settings(block: Block, settings: EncodeSettings) -> None:
         raise ValueError("a group file applies to libFM rows; a table's fields are its columns")
 
 
-def _copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
+def growing_copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
     """A copy to grow. Of new settings it takes only the columns that have roles."""
     header, arrays = encoder.state()
     if settings is not None:
@@ -163,7 +158,7 @@ def _copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
     return Encoder.from_state(header, {name: array.copy() for name, array in arrays.items()})
 
 
-def _new_columns(encoder: Encoder, block: Block) -> list[str]:
+def new_columns(encoder: Encoder, block: Block) -> list[str]:
     """Those of a table, or libffm's fields, that the first training data did not have."""
     if isinstance(features := encoder.features, SparseFeatures):
         fields = block.entries.fields if block.entries else None
@@ -172,6 +167,15 @@ def _new_columns(encoder: Encoder, block: Block) -> list[str]:
     used = (column.name for column in (*block.columns.values(), *block.roles.values()))
     known = {*encoder.layout, *used, ""}
     return [name for name in block.layout if name not in known]
+
+
+def warn_of_unused(columns: Collection[str]) -> None:
+    if columns:
+        warnings.warn(
+            f"not used: {', '.join(map(repr, columns))}. A model cannot gain a column when it is "
+            "trained further; train a new one for that",
+            stacklevel=3,
+        )
 
 
 def _drained(blocks: list[Block]) -> Iterable[Block]:

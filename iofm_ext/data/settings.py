@@ -8,7 +8,7 @@ KINDS = (
     *("category", "hash", "number", "bins", "knots", "value"),
     *("date", "multi", "vector", "ignore"),
 )
-TASKS = ("binary", "regression", "ranking")
+TASKS = ("binary", "regression", "ranking", "recommend")
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -58,6 +58,8 @@ class EncodeSettings:
     field_groups: str | None = None  # path of libFM's group file
     classes: list[Any] | None = None  # both, for training rows that may show only one
     time: str | None = None  # the column whose latest rows are held out
+    user: str | None = None  # these two, in a log of positives
+    item: str | None = None
 
     def __post_init__(self) -> None:
         _check_choice("task", self.task, TASKS)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from iofm_ext.data import Encoder, RowCache, Rows, prepare
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.weights import thinned
+from iofm_ext.training.softmax import Positives
 from iofm_ext.training.sources import Source
 from iofm_ext.training.storage import PathLike
 
@@ -16,6 +17,7 @@ class Split(NamedTuple):
     encoder: Encoder
     rows: Source
     valid: Rows | None
+    positives: Positives | None = None  # if the rows are a log of them
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Dataset:
 
     def _thinned(self, plan: Plan, unit: float) -> Split:
         """Holding out a whole row of counts would leave the clicks of its cell without misses."""
-        encoder, rows, _ = self.whole(plan)
+        encoder, rows, *_ = self.whole(plan)
         train: Any = [] if isinstance(rows, Rows) else RowCache(self.folder)
         valid = []
         for kept, held in thinned(rows, unit, plan.hold_out, plan.task == "binary", plan.seed):

@@ -12,8 +12,10 @@ import torch
 
 from iofm_ext import models, presets
 from iofm_ext.data import open_source
+from iofm_ext.data.log import read_log
 from iofm_ext.job import defaults
 from iofm_ext.job.dataset import Dataset, Split
+from iofm_ext.job.log_dataset import LogDataset
 from iofm_ext.job.plan import KEYWORDS, Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.job.weights import rate_worth, weigh
@@ -41,7 +43,7 @@ class Job:
     """A plan, and what it is to be run on."""
 
     plan: Plan
-    dataset: Dataset
+    dataset: Dataset | LogDataset
     split: Split
     from_fm: TrainedModel | None
     continue_from: TrainedModel | None
@@ -53,6 +55,7 @@ def decide(
     options: Mapping[str, Any] | None = None,
     *,
     valid: Any = None,
+    items: Any = None,
     from_fm: TrainedModel | None = None,
     continue_from: TrainedModel | None = None,
     cache_folder: PathLike | None = None,
@@ -62,18 +65,25 @@ def decide(
 
     `from_fm` is a trained FM to start from, and `continue_from` a model to train further; neither
     is changed. `readers` are those of any files that `data` no longer names, as an open source.
+    `items` is a table of the items to recommend, with their features.
     """
     given, earlier = stated(options or {}), continue_from or from_fm
     chosen = _chosen(given, from_fm, continue_from)
     draft = _checked(Plan(**chosen, stated=given))  # before a big file is read
-    readers &= Readers.of(data, valid) & (earlier.readers if earlier else Readers())
-    dataset = Dataset(
+    readers &= Readers.of(data, valid, items) & (earlier.readers if earlier else Readers())
+    opened = Dataset(
         open_source(data, reading=draft.reading),
         None if valid is None else open_source(valid, reading=draft.reading),
         earlier.encoder if earlier else None,
         cache_folder or tempfile.gettempdir(),
     )
-    draft, split, size = _encoded(draft, chosen, dataset, continue_from)
+    dataset: Dataset | LogDataset = opened
+    if draft.task == "recommend":
+        draft, dataset, split, size = _logged(draft, chosen, opened, items, continue_from)
+    elif items is not None:
+        raise ValueError(f"items does not apply to {draft.task}")
+    else:
+        draft, split, size = _encoded(draft, chosen, opened, continue_from)
 
     model = chosen.get("model") or defaults.model_name(size)
     suggested = (
@@ -110,6 +120,8 @@ def _chosen(
         raise ValueError("a run either starts from an FM or continues a model, not both")
     if from_fm and from_fm.plan.model != "fm":
         raise ValueError(f"the model to start from is {from_fm.plan.model_name}, not fm")
+    if from_fm and "recommend" in (from_fm.plan.task, given.get("task")):
+        raise ValueError("from_fm does not apply to recommend; a recommender can be continued")
     kept: dict[str, Any] = {}
     fixed: dict[str, Any] = {}
     if earlier := continue_from or from_fm:
@@ -138,7 +150,52 @@ def _checked(draft: Plan) -> Plan:
         if shared := sorted(draft.pretrain.keys() - own.keys()):
             raise ValueError(f"pretrain cannot set {', '.join(shared)} for the FM alone")
         replace(draft, **own)
+    if draft.task == "recommend":
+        _check_recommender(draft)
     return draft
+
+
+def _check_recommender(draft: Plan) -> None:
+    if draft.user is None or draft.item is None:
+        raise ValueError("to recommend, name the columns of the user and of the item")
+    if distributed.world_size() > 1:
+        raise ValueError("the recommend task trains in one process")
+    if draft.dropout or draft.batch_norm or draft.model_options:
+        raise ValueError("dropout, batch_norm and model_options do not apply to recommend")
+
+
+def _logged(
+    draft: Plan, chosen: dict[str, Any], opened: Dataset, items: Any, continued: TrainedModel | None
+) -> tuple[Plan, LogDataset, Split, defaults.Size]:
+    """As `_encoded`, for a log of positives."""
+    if chosen.get("model", "fm") != "fm":
+        raise ValueError(
+            f"the recommend task takes the model fm, not {draft.model_name}: only its scores of a "
+            "whole catalogue are one matrix product"
+        )
+    options = layered(defaults.for_reading_a_log(opened.source.estimate_rows(), continued), chosen)
+    plan = replace(draft, **options)
+    table = None if items is None else open_source(items, reading=plan.reading)
+    earlier = (
+        (continued.encoder, continued.catalogue) if continued and continued.catalogue else None
+    )
+    dataset = LogDataset(
+        read_log(opened.source, table, plan.encode_settings, earlier), opened.valid
+    )
+    split = dataset.split(plan)
+    encoder, rows, validated = split.encoder, len(split.rows), split.valid is not None
+    roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
+    hold_out = plan.hold_out if validated and opened.valid is None else 0
+    weights = read(split.rows, 0, rows).tensors()["weights"].double()
+    if not weights.any():
+        raise ValueError("every training row has a weight of zero")
+    observations = float(weights.sum() ** 2 / weights.square().sum())
+    plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
+    dims, apart = encoder.field_dims[:-1], len(split.valid or ()) > rows / 50
+    size = defaults.Size(
+        plan.task, rows, observations, len(dims), sum(dims), False, validated, apart
+    )
+    return plan, dataset, split, size
 
 
 def _encoded(

@@ -18,6 +18,7 @@ _MOST_HELD_OUT_ROWS = 200_000
 _MOST_ATTENDED_FIELDS = 256
 _BIG_LOG_ROWS = 2_000_000
 _PAIRS_IN_A_RUN = 4e8
+_MOST_IDS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,15 @@ def for_reading(rows: int, observations: float, continued: TrainedModel | None) 
     return {"hold_out": hold_out, "cache": rows > CACHE_ABOVE_ROWS, "min_count": min_count}
 
 
+def for_reading_a_log(rows: int, continued: TrainedModel | None) -> dict[str, Any]:
+    """Users and items are never hashed."""
+    trickle = continued is not None and rows <= min(_TRICKLE, continued.observations)
+    return {"hold_out": 0 if trickle else 0.1, "max_categories": _MOST_IDS}
+
+
 def model_name(size: Size) -> str:
+    if size.task == "recommend":
+        return "fm"
     return "fm" if size.fieldless or size.fields > _MOST_ATTENDED_FIELDS else "iofm"
 
 
@@ -60,11 +69,17 @@ def _is_trusted(continued: TrainedModel) -> bool:
 
 def shrinks(plan: Plan, continued: TrainedModel | None) -> bool:
     trusted = continued is not None and _is_trusted(continued)
-    return plan.hold_out > 0 and plan.task != "ranking" and not (plan.calibrate or trusted)
+    return (
+        plan.hold_out > 0
+        and plan.task in ("binary", "regression")
+        and not (plan.calibrate or trusted)
+    )
 
 
 def for_training(model: Any, size: Size) -> dict[str, Any]:
     """A model passes over those of the model options that it does not take."""
+    if size.task == "recommend":
+        return _for_recommending(size)
     rows, seen, deep = size.rows, size.observations, "hidden" in models.option_names(model)
     batch_size = min(max(2 ** round(math.log2(2 * math.sqrt(rows))), 32), 4096)
     steps = math.ceil(rows / batch_size)  # in an epoch
@@ -94,6 +109,29 @@ def for_training(model: Any, size: Size) -> dict[str, Any]:
         "average_epochs": min(1.0, 500 / steps),
         "patience": min(max(250 / steps, 1 if rows > _BIG_LOG_ROWS else 2), 25),
         "epochs": most_epochs if size.validated else max(4, min(300 // steps, 100)),
+    }
+
+
+def _for_recommending(size: Size) -> dict[str, Any]:
+    """bench/recommend.py measures the outcome."""
+    batch_size = min(max(2 ** round(math.log2(4 * math.sqrt(size.rows))), 32), 4096)
+    steps = math.ceil(size.rows / batch_size)
+    return {
+        "model": "fm",
+        "refit": size.rows <= _REFIT_UP_TO_ROWS or size.apart,
+        "embed_dim": 64,
+        "field_dropout": 0.3,
+        "batch_size": batch_size,
+        "learning_rate": 0.01,
+        "table_decay": 8 / max(size.observations, 1_000),
+        "average_epochs": min(1.0, 500 / steps),
+        "checks_per_epoch": min(math.ceil(steps / 500), 8),
+        "patience": min(max(250 / steps, 1 if size.rows > _BIG_LOG_ROWS else 3), 25),
+        "epochs": max(30, min(1000 // steps, 100))
+        if size.validated
+        else max(8, min(600 // steps, 50)),
+        # A step's histories touch much of a small table.
+        "sparse": size.features > 64 * batch_size,
     }
 
 

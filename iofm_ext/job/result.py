@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from iofm_ext.data import Encoder
+from iofm_ext.data.catalogue import Catalogue
 from iofm_ext.job.output import Output
 from iofm_ext.job.plan import Plan
 from iofm_ext.models import Model
@@ -20,6 +21,7 @@ class TrainedModel:
     history: History
     readers: Readers  # of the files that it came from, whose ids its vocabulary holds
     evidence: Evidence | None = None  # a file of format 1 has none
+    catalogue: Catalogue | None = None  # a recommender's
 
     @property
     def observations(self) -> float:

@@ -16,9 +16,10 @@ from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
 from iofm_ext.training import History, distributed
-from iofm_ext.training.evidence import Evidence, measure
+from iofm_ext.training.evidence import Evidence, measure, measure_softmax
 from iofm_ext.training.loop import Fitting, OnCheck
-from iofm_ext.training.sources import Source
+from iofm_ext.training.softmax import SampledSoftmax
+from iofm_ext.training.sources import Source, read
 from iofm_ext.training.storage import PathLike
 
 
@@ -68,7 +69,12 @@ def run(
     encoder = last.split.encoder
     if encoder.classes:
         first.say(f"scores are the probability of the class {encoder.classes[1]!r}")
-    return TrainedModel(plan, last.model, encoder, output, history, job.readers, last.evidence())
+    # Without a refit too, users have seen the items that were held out.
+    whole = job.dataset.whole(plan) if plan.task == "recommend" and last is first else last.split
+    catalogue = whole.positives.catalogue if whole.positives else None
+    return TrainedModel(
+        plan, last.model, encoder, output, history, job.readers, last.evidence(), catalogue
+    )
 
 
 def checkpoint_files(checkpoint: PathLike) -> list[Path]:
@@ -88,6 +94,7 @@ class _Pass:
             grown = earlier.model.grown(dims) if earlier else None
         self._observations = plan.observations * len(split.rows) / len(job.split.rows)
         self._earlier: Evidence | None = None
+        self._softmax: SampledSoftmax | None = None
         if grown is not None and job.continue_from:
             self.model = grown
             self.model.use_backend(plan.backend)
@@ -96,6 +103,9 @@ class _Pass:
             self.model = plan.build(split.encoder)
             if grown is not None:
                 self.model.start_from(grown)
+        if split.positives:
+            rows = read(split.rows, 0, len(split.rows))
+            self._softmax = SampledSoftmax(self.model, split.encoder, rows, split.positives, plan)
         self._main = self._fitting(plan, self.model)
         self._fm = self._fitting(plan.fm, plan.fm.build(split.encoder)) if plan.fm else None
 
@@ -115,6 +125,8 @@ class _Pass:
         return self._earlier.plus(own) if self._earlier else own
 
     def _measured(self) -> Evidence:
+        if self._softmax:
+            return measure_softmax(self.model, self._softmax, self._plan, self._observations)
         return measure(self.model, self.split.rows, self._plan, self._observations)
 
     def _earlier_evidence(self, earlier: TrainedModel) -> Evidence:
@@ -135,7 +147,7 @@ class _Pass:
             rows = Standardized(rows, shift, scale)
             valid = None if valid is None else Standardized(valid, shift, scale)
         held_by = self._earlier and self._earlier.times(plan.earlier_weight)
-        return Fitting(model, rows, valid, plan, scale, held_by)
+        return Fitting(model, rows, valid, plan, scale, held_by, self._softmax)
 
     def _run(self, name: str, fitting: Fitting, file: Path | None, on_check: Any) -> History:
         size = sum(parameter.numel() for parameter in fitting.model.parameters())

@@ -115,10 +115,10 @@ class Explanation:
 
 
 def explain(predictor: Predictor, rows: Rows) -> Explanation:
-    encoder, model, output = predictor.encoder, predictor.model, predictor.output
+    encoder, output, rows = predictor.encoder, predictor.output, predictor.completed(rows)
     size = block_rows(rows)
     blocks = [
-        model.terms(*rows.take(slice(start, start + size)).to(model.bias.device).inputs())
+        predictor.terms(rows.take(slice(start, start + size)))
         for start in range(0, max(len(rows), 1), size)
     ]
 

@@ -44,6 +44,8 @@ def encoding_path(path: PathLike) -> Path:
 
 def export_onnx(predictor: Predictor, path: PathLike) -> float:
     """Write the graph and its encoding. Returns onnxruntime's largest error in the raw score."""
+    if predictor.task == "recommend":
+        raise ValueError("a recommender cannot be exported: a graph would lack users' histories")
     runtime = require("onnxruntime", "onnx")
     require("onnxscript", "onnx")
     size = sum(tensor.nbytes for tensor in predictor.model.state_dict().values())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from iofm_ext.data import Encoder
+from iofm_ext.data.catalogue import Catalogue
 from iofm_ext.job import Output, Plan, TrainedModel
 from iofm_ext.job.plan import OWN_CLASS
 from iofm_ext.models import Model
@@ -37,6 +38,9 @@ def save(trained: TrainedModel, path: storage.PathLike) -> None:
     if evidence := trained.evidence:
         document["observations"] = evidence.observations
         tensors |= {f"evidence/{name}": held for name, held in evidence.curvatures.items()}
+    if trained.catalogue:
+        document["catalogue"], arrays = trained.catalogue.state()
+        tensors |= {f"catalogue/{name}": torch.from_numpy(a.copy()) for name, a in arrays.items()}
     storage.save(path, KIND, storage.FORMAT, tensors, document, trained.readers)
 
 
@@ -56,12 +60,19 @@ def load(path: storage.PathLike, model_class: type[Model] | None = None) -> Pred
         model = replace(plan, backend="auto").build(encoder)  # a backend belongs to a machine
         model.load_state_dict(part("weights/"), assign=isinstance(plan.model, str))
         output, history = Output(**document["output"]), History.from_json(document["history"])
+        catalogue = None
+        if plan.task == "recommend":
+            arrays = {name: tensor.numpy() for name, tensor in part("catalogue/").items()}
+            catalogue = Catalogue.from_state((document["catalogue"], arrays))
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise ValueError(f"{path} holds no model that this iofm_ext can build: {reason}") from None
     curvatures = part("evidence/")
     evidence = Evidence(document["observations"], curvatures) if curvatures else None
-    return Predictor(plan, model.eval(), encoder, output, history, Readers.of(path), evidence)
+    readers = Readers.of(path)
+    return Predictor.of(
+        TrainedModel(plan, model.eval(), encoder, output, history, readers, evidence, catalogue)
+    )
 
 
 def _with_class(plan: Plan, model_class: type[Model] | None) -> Plan:

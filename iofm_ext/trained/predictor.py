@@ -14,6 +14,7 @@ import torch
 
 from iofm_ext.data import Rows, UnknownTally
 from iofm_ext.job import TrainedModel
+from iofm_ext.models import Terms
 from iofm_ext.training import choose_device, metrics, predict_scores
 from iofm_ext.training.metrics import Floats, Integers
 
@@ -45,7 +46,9 @@ class Predictor(TrainedModel):
 
     @classmethod
     def of(cls, trained: TrainedModel) -> Predictor:
-        return cls(**vars(trained))
+        from iofm_ext.trained.recommending import RecommendingPredictor  # which extends this class
+
+        return (RecommendingPredictor if trained.catalogue else cls)(**vars(trained))
 
     @property
     def task(self) -> str:
@@ -75,6 +78,14 @@ class Predictor(TrainedModel):
         if not np.isfinite(scores).all():
             raise ValueError("a score is not finite: a row holds a value far too large to score")
         return scores * self.output.scale + self.output.shift
+
+    def completed(self, rows: Rows) -> Rows:
+        """With the fields that the model supplies itself, if it has any."""
+        return rows
+
+    def terms(self, rows: Rows) -> Terms:
+        """The parts of the network's scores, for rows that are `completed`."""
+        return self.model.terms(*rows.to(self.model.bias.device).inputs())
 
     def finish(self, raw: Floats) -> Floats:
         """What users get for raw scores: probabilities, predicted values or ranking scores."""

@@ -54,7 +54,8 @@ def strengths(predictor: Predictor, rows: Rows | None) -> Floats:
     sample = Sample()
     sample.add(rows)
     assert sample.rows is not None
-    own, partners = sample.rows, sample.rows.map(lambda tensor: tensor.roll(1, 0))
+    own = predictor.completed(sample.rows)
+    partners = own.map(lambda tensor: tensor.roll(1, 0))
     size = block_rows(own)
     blocks = [slice(start, start + size) for start in range(0, len(own), size)]
     squares = sum(_squares(predictor, own.take(block), partners.take(block)) for block in blocks)
@@ -62,7 +63,7 @@ def strengths(predictor: Predictor, rows: Rows | None) -> Floats:
 
 
 def _squares(predictor: Predictor, own: Rows, partners: Rows) -> Floats:
-    model, fields = predictor.model, torch.arange(len(own.widths))
+    fields = torch.arange(len(own.widths))
     first, second = torch.triu_indices(len(fields), len(fields), 1)
 
     def terms(swapped: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +71,7 @@ def _squares(predictor: Predictor, own: Rows, partners: Rows) -> Floats:
         rows = replace(own, ids=torch.where(slots, partners.ids, own.ids))
         if own.values is not None and partners.values is not None:
             rows = replace(rows, values=torch.where(slots, partners.values, own.values))
-        found = model.terms(*rows.to(model.bias.device).inputs())
+        found = predictor.terms(rows)
         pairs = torch.zeros(len(own), len(first)) if found.pairs is None else found.pairs
         return found.linear.cpu(), pairs.cpu()
 

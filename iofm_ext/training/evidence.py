@@ -7,7 +7,8 @@ when the model is trained further (`anchoring.py`), and takes one number for eac
 from __future__ import annotations
 
 import itertools
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from iofm_ext.models import Model
 from iofm_ext.training.batches import Batch, Feed
 from iofm_ext.training.settings import TrainSettings
+from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import Source, scan
 
 _BATCH_ROWS, _BATCHES = 256, 64
@@ -101,6 +103,41 @@ def measure(model: Model, rows: Source, settings: TrainSettings, observations: f
             total *= 1 if parameters[name] is model.bias else _ALIKE_IN_A_LAYER
         curvatures[name] = total
     return Evidence(observations, curvatures)
+
+
+def measure_softmax(
+    model: Model, softmax: SampledSoftmax, settings: TrainSettings, observations: float
+) -> Evidence:
+    """From the squared gradients of all rows: how often an id is drawn cannot be counted."""
+    tables = {f"{name}.weight": table.weight for name, table in model.named_tables().items()}
+    sums = {name: weight.new_zeros(len(weight)) for name, weight in tables.items()}
+    feed = softmax.feed(settings)
+    with (
+        closing(feed.batches()) as batches,
+        _seeded(settings.seed, model.bias.device),
+        torch.enable_grad(),
+        model.sparse_tables(bool(settings.sparse)),
+    ):
+        for batch in itertools.islice(batches, feed.steps_per_epoch):
+            assert batch.weights is not None
+            losses = torch.nn.functional.logsigmoid(softmax.margins(softmax.draw(batch)))
+            probe = losses @ (batch.weights.sqrt() * torch.randn_like(losses).sign())
+            gradients = torch.autograd.grad(probe, list(tables.values()))
+            for total, gradient in zip(sums.values(), gradients, strict=True):
+                _add_squares(total, gradient)
+    alike = {name: min(weight.shape[1], _ALIKE_IN_A_ROW) for name, weight in tables.items()}
+    curvatures = {name: alike[name] * total.cpu() for name, total in sums.items()}
+    return Evidence(observations, curvatures | {"bias": torch.zeros(1)})
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.cuda.device(gpus[0] if gpus else -1):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield
 
 
 def _probe(model: Model, batch: Batch, task: str, signs: torch.Generator) -> Tensor:

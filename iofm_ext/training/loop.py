@@ -21,8 +21,10 @@ from iofm_ext.training.progress import Progress
 from iofm_ext.training.run import Run
 from iofm_ext.training.scoring import Validation, predict_scores
 from iofm_ext.training.settings import TrainSettings, choose_device
+from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import Source, read, survey
 from iofm_ext.training.storage import PathLike
+from iofm_ext.training.top_metrics import TopValidation
 
 OnCheck = Callable[[Check], object]  # one that returns True stops the run
 
@@ -64,18 +66,25 @@ class Fitting:
         settings: TrainSettings,
         label_scale: float = 1.0,
         held_by: Evidence | None = None,
+        softmax: SampledSoftmax | None = None,
     ) -> None:
+        if settings.task == "recommend" and softmax is None:
+            raise ValueError("the recommend task needs a log's histories: use Recommender")
+        self._softmax = softmax
         self.model, self._settings, self._held_by = model, settings, held_by
         self._device = choose_device(settings.device)
         self._seen = seen = survey(train, settings.task, "training")
         self._data = {"training data": seen.checksum, "validation data": None}
-        self._validation = None
+        self._validation: Validation | TopValidation | None = (
+            softmax.validation if softmax else None
+        )
         if valid is not None:
             self._data["validation data"] = survey(valid, settings.task, "validation").checksum
+        if valid is not None and softmax is None:
             self._validation = Validation(valid, settings.task, seen.label_range, label_scale)
             self._validation.require(settings.monitored)
         batch_size = settings.batch_size_for(len(train))
-        self._feed = Feed(train, settings, self._device)
+        self._feed = softmax.feed(settings) if softmax else Feed(train, settings, self._device)
         if self._feed.smallest_batch < distributed.world_size():
             raise ValueError(
                 f"{len(train)} rows in batches of {batch_size} cannot be shared among "
@@ -114,6 +123,7 @@ class Fitting:
                 seen.mean_weight,
                 sweep_steps,
                 self._held_by,
+                self._softmax,
             )
             file = None if checkpoint is None else Checkpoint(checkpoint, described)
             if file is not None and resume and (saved := file.read()) is not None:
@@ -169,7 +179,7 @@ def _describe(model: Model, settings: TrainSettings) -> dict[str, Any]:
 
 def _start_bias(model: Model, task: str, mean_label: float) -> None:
     """Start an untrained bias at the base rate, which all the embeddings would learn otherwise."""
-    if task != "ranking" and model.bias.requires_grad and not model.bias.any():
+    if task in ("binary", "regression") and model.bias.requires_grad and not model.bias.any():
         mean = torch.tensor(mean_label, dtype=torch.float64)
         torch.nn.init.constant_(model.bias, float(mean.logit(1e-6) if task == "binary" else mean))
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-HIGHER_IS_BETTER = frozenset({"auc", "group_auc"})
+HIGHER_IS_BETTER = frozenset({"auc", "group_auc", "ndcg", "recall", "hit_rate"})
 
 
 class CalibrationCurve(NamedTuple):

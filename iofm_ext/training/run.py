@@ -22,7 +22,9 @@ from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.history import Check, History
 from iofm_ext.training.scoring import Validation
 from iofm_ext.training.settings import TrainSettings
+from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.step import GraphedStep, Step, build_optimizer
+from iofm_ext.training.top_metrics import TopValidation
 
 # The host looks at the loss, and may write a checkpoint, only after a leg of this many steps.
 LEG_STEPS = 32
@@ -36,11 +38,12 @@ class Run:
         self,
         model: Model,
         feed: Feed,
-        validation: Validation | None,
+        validation: Validation | TopValidation | None,
         settings: TrainSettings,
         mean_weight: float,
         sweep_steps: int,
         held_by: Evidence | None = None,
+        softmax: SampledSoftmax | None = None,
     ) -> None:
         self._model, self._validation, self._settings = model, validation, settings
         self._device = next(model.parameters()).device
@@ -54,7 +57,7 @@ class Run:
             if held_by and settings.table_decay
             else build_optimizer(model, settings)
         )
-        self._step = Step(model, self._optimizer, settings, self._batch_weight)
+        self._step = Step(model, self._optimizer, settings, self._batch_weight, softmax)
         self._take_step: Callable[[Batch], None] = self._step
         if settings.cuda_graph and self._device.type == "cuda" and distributed.world_size() == 1:
             self._take_step = GraphedStep(self._step)

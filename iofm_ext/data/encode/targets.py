@@ -116,7 +116,10 @@ class Targets:
             return
         keys = self._class_keys()
         if len(keys) < 2:
-            raise ValueError(f"the label has only one class, {self.classes[0]!r}; it needs two")
+            raise ValueError(
+                f"the label has only one class, {self.classes[0]!r}; it needs two. For a log of "
+                "positives, use --task recommend or Recommender"
+            )
         if self._from_text and all(isinstance(name, str) for name in self.classes):
             self.classes = _typed(self.classes)
         if positive is None:
@@ -159,13 +162,15 @@ class Targets:
     def encode(self, block: Block) -> dict[str, np.ndarray]:
         """The labels of a block, and its weights and groups if it has them, named as in `Rows`."""
         targets = {"labels": self.labels(block).astype(np.float32)}
-        if weights := block.roles.get("weight"):
-            targets["weights"] = weights.per_row(
-                self._numbers(weights, "weight", 0).astype(np.float32)
-            )
+        if "weight" in block.roles:
+            targets["weights"] = self.weights(block)
         if groups := block.roles.get("group"):
             targets["groups"] = group_codes(groups)
         return targets
+
+    def weights(self, block: Block) -> np.ndarray:
+        column = block.roles["weight"]
+        return column.per_row(self._numbers(column, "weight", 0).astype(np.float32))
 
     def _decimal(self, column: Column, role: str) -> str | None:
         """The stated mark or that of training; else what the cells show, as they make no score."""
