@@ -160,10 +160,10 @@ class RoleOptions(Section):
     )
     time: str | None = option(None, TEXT, "the column of times; the latest rows validate", KEPT)
     user: str | None = option(
-        None, TEXT, "the column of users to recommend to", FIXED, parameter=False, tasks=_RECOMMEND
+        None, TEXT, "the column of users to recommend to", KEPT, parameter=False, tasks=_RECOMMEND
     )
     item: str | None = option(
-        None, TEXT, "the column of items to recommend", FIXED, parameter=False, tasks=_RECOMMEND
+        None, TEXT, "the column of items to recommend", KEPT, parameter=False, tasks=_RECOMMEND
     )
 
 

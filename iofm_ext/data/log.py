@@ -57,9 +57,16 @@ def read_log(
             raise ValueError("the earlier log had no times, so a newer one cannot have them")
         request = replace(encoder.request(labelled=False), roles=dict(roles), partial=False)
         blocks = _tables(source, request, "the log")
-        warn_of_unused(dict.fromkeys(name for b in blocks for name in new_columns(encoder, b)))
-        columns = [encoder.columns[ITEM], *encoder.supplied[:-1]]
+        for role, name in zip(("user", "item"), encoder.columns, strict=False):
+            if blocks[0].roles[role].name != blocks[0].columns[name].name:
+                raise ValueError(f"the earlier model's {role} is {name!r}, not {roles[role]!r}")
+        columns = [
+            encoder.columns[ITEM],
+            *(c for c in encoder.supplied[:-1] if c in encoder.columns),
+        ]
         described = _tables(items, Request(columns, named=True), "the table of items")
+        new = (name for b in (*blocks, *described) for name in new_columns(encoder, b))
+        warn_of_unused(dict.fromkeys(name for name in new if name not in encoder.supplied))
     else:
         blocks = _tables(source, Request(roles=dict(roles)), "the log")
         item = str(blocks[0].role_names["item"])
@@ -170,7 +177,6 @@ def _fit(encoder: Encoder, blocks: list[Block], described: list[Block]) -> None:
                 raise column.error(keys.index(MISSING), None)
             coders[name].observe(column, ones, ones)
     encoder.features.finish()
-    encoder.supplied = [name for name in encoder.supplied if name in encoder.columns]
     for name in ids:
         if coders[name].vocabularies[""].buckets:
             most = encoder.settings.max_categories

@@ -191,7 +191,7 @@ def _logged(
         raise ValueError("every training row has a weight of zero")
     observations = float(weights.sum() ** 2 / weights.square().sum())
     plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
-    dims, apart = encoder.field_dims[:-1], len(split.valid or ()) > rows / 50
+    dims, apart = encoder.field_dims[:-1], len(dataset.log.rows) > 1.02 * rows
     size = defaults.Size(
         plan.task, rows, observations, len(dims), sum(dims), False, validated, apart
     )

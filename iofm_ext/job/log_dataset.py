@@ -15,8 +15,8 @@ from iofm_ext.job.plan import Plan
 from iofm_ext.training.softmax import Positives
 from iofm_ext.training.top_metrics import Lists
 
-_MOST_USERS_HELD = 5_000  # each costs a pass over the catalogue at every check
-_FEWEST_HELD = 20  # items; stopping on fewer would follow noise
+# Items: stopping on fewer would follow noise, and each may cost a pass over the catalogue.
+_FEWEST_HELD, _MOST_HELD = 20, 10_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class LogDataset:
         if not held.any():
             return self.whole(plan)
         rows = self.log.rows.take(torch.from_numpy(held))
-        wanted = Wanted(rows, rows.ids[:, USER].numpy(), rows.ids[:, ITEM].numpy())
+        users, items = rows.ids[:, USER].numpy(), rows.ids[:, ITEM].numpy()
+        once = np.unique(pair_keys(users, items), return_index=True)[1]
+        wanted = Wanted(rows.take(torch.from_numpy(once)), users[once], items[once])
         return self._split(np.flatnonzero(~held), wanted)
 
     def whole(self, plan: Plan) -> Split:
@@ -73,7 +75,8 @@ class LogDataset:
         random = np.random.default_rng(seed)
         due = (share * counts + random.random(len(counts))).astype(np.int64)
         due = np.minimum(due, counts - (np.diff(earlier.starts) == 0))  # a user keeps an item
-        chosen = random.permutation(np.flatnonzero(due > 0))[:_MOST_USERS_HELD]
+        chosen = random.permutation(np.flatnonzero(due > 0))
+        chosen = chosen[due[chosen].cumsum() - due[chosen] < _MOST_HELD]
         cuts = np.full(len(counts), len(catalogue.seen))
         if due[chosen].sum() >= _FEWEST_HELD:
             cuts[chosen] = new[(counts.cumsum() - due)[chosen]]

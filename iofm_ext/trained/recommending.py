@@ -19,7 +19,7 @@ from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.models import Terms
 from iofm_ext.ranges import SIZE
-from iofm_ext.trained.predictor import Predictor
+from iofm_ext.trained.predictor import Predictor, Ranking
 from iofm_ext.training.metrics import Floats, Integers
 from iofm_ext.training.retrieval import Index, Sides
 from iofm_ext.training.top_metrics import TOP, Lists
@@ -126,6 +126,9 @@ class RecommendingPredictor(Predictor):
             best = index.best(lists.queries, top, include_seen, by=scores)
             found |= {prefix + name: value for name, value in lists.metrics(best, top).items()}
         return found | {"top": top, "lists": len(lists.queries)}
+
+    def rank(self, context: Any, candidates: Any, top: int | None = None) -> Ranking:
+        raise ValueError("a recommender ranks candidates with `recommend(users, allowed=...)`")
 
     def raw_scores(self, rows: Rows, shared_fields: Sequence[int] = ()) -> Floats:
         starts = range(0, len(rows), _SCORED_ROWS)

@@ -40,10 +40,24 @@ class Bags(NamedTuple):
             torch.cat([self.rows, other.rows], 1), torch.cat([self.values, other.values], 1)
         )
 
-    def summed(self, table: nn.Embedding) -> Tensor:
-        return F.embedding_bag(
-            self.rows, table.weight, mode="sum", sparse=table.sparse, per_sample_weights=self.values
-        )
+
+def summed(table: nn.Embedding, *parts: Bags) -> tuple[Tensor, ...]:
+    """[n, width] for each. In one look-up, for adding sparse gradients up may synchronise a GPU."""
+    starts, done = [], 0
+    for rows, _ in parts:
+        stop = done + rows.numel()
+        starts.append(torch.arange(done, stop, rows.shape[1], dtype=rows.dtype, device=rows.device))
+        done = stop
+    rows, values = (torch.cat([each.flatten() for each in own]) for own in zip(*parts, strict=True))
+    sums = F.embedding_bag(
+        rows,
+        table.weight,
+        torch.cat(starts),
+        mode="sum",
+        sparse=table.sparse,
+        per_sample_weights=values,
+    )
+    return sums.split([len(own) for own in starts])
 
 
 class Sides:
@@ -98,18 +112,19 @@ class Sides:
     def queries(self, model: Model, rows: Rows) -> Tensor:
         """[n, k]."""
         bags = self.bags(rows, self.query_fields).beside(self.present_history(rows)[1])
-        return bags.summed(model.embedding)
+        return summed(model.embedding, bags)[0]
 
-    def vectors(self, model: Model, items: Tensor) -> tuple[Tensor, Tensor]:
-        """[n, k] and the biases [n] of these item ids."""
+    def vectors(self, model: Model, items: Tensor, *queries: Bags) -> tuple[Tensor, ...]:
+        """The vectors [n, k] and biases [n] of these item ids, then the vectors of any queries."""
         fields = [bags.take(items) for bags in self.items]
-        biases = self.prior.index_select(0, items)
-        for bags in fields:
-            biases = biases + bags.summed(model.linear).squeeze(1)
-        if len(fields) == 1:
-            return fields[0].summed(model.embedding), biases
-        each = torch.stack([bags.summed(model.embedding) for bags in fields], 1)
-        return each.sum(1), biases + bi_interaction(each).sum(1)
+        sums = summed(model.embedding, *fields, *queries)
+        each = torch.stack(sums[: len(fields)], 1)
+        biases = self.prior.index_select(0, items) + torch.cat(
+            summed(model.linear, *fields), 1
+        ).sum(1)
+        if len(fields) > 1:
+            biases = biases + bi_interaction(each).sum(1)
+        return each.sum(1), biases, *sums[len(fields) :]
 
 
 def users_of(rows: Rows) -> np.ndarray:

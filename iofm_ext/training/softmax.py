@@ -112,8 +112,7 @@ class SampledSoftmax:
 
     def margins(self, draw: Draw) -> Tensor:
         """The log-odds of each row's item against all others. Their logloss is the softmax's."""
-        queries = draw.queries.summed(self._model.embedding)
-        vectors, biases = self._sides.vectors(self._model, draw.items)
+        vectors, biases, queries = self._sides.vectors(self._model, draw.items, draw.queries)
         sizes = [len(queries), self._count]
         (own, others), (own_biases, other_biases) = vectors.split(sizes), biases.split(sizes)
         rivals = torch.addmm(draw.offsets + other_biases, queries, others.T)

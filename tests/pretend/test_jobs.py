@@ -9,7 +9,7 @@ import torch
 from app_support import attempt, iofm, log, refusal, written
 
 import iofm_ext
-from iofm_ext import Classifier, Ranker, Regressor
+from iofm_ext import Classifier, Ranker, Recommender, Regressor
 from iofm_ext.models import MODELS
 from iofm_ext.training.checkpoint import Checkpoint
 from iofm_ext.training.step import Step
@@ -174,3 +174,17 @@ def test_planted_faults_stop_the_job(pretending, fault, complaint, command, tmp_
     command += ["--model", "lr", "--out", tmp_path / "model"]
     iofm(*command, "--device", "cpu")
     assert complaint in refusal(*command)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_recommending(replays, sparse, tmp_path):
+    rows = pd.DataFrame({"user": np.arange(96) // 6, "item": np.arange(96) * 7 % 20})
+    items = {"item": np.arange(20), "genre": ["a", "b"] * 10}
+    options = TINY | {"negatives": 8, "history_length": 3, "sparse": sparse, "device": "cuda"}
+    on_gpu = Recommender(**options).fit(rows, items, valid=rows.assign(user=rows["user"] + 1))
+    assert on_gpu.model_.bias.is_cuda and len(replays) >= 2
+    on_gpu.save(tmp_path / "model")
+    on_cpu = iofm_ext.load(tmp_path / "model", device="cpu")
+    found, expected = (each.recommend([0, 99], allowed=range(15)) for each in (on_gpu, on_cpu))
+    assert_close(found["score"], expected["score"])
+    assert_close(on_gpu.explain(found).score, expected["score"])
