@@ -36,6 +36,7 @@ CASES = {
     "shared-dropout": Case(9, 4, 16, 8, dropout=0.5, shared_dropout=True),
     "small-embeddings": Case(16, 5, 32, 16, std=0.01),
     "common-mean": Case(16, 5, 32, 16, mean=1.0, std=0.1),
+    "narrow-common-mean": Case(16, 5, 16, 16, mean=1.0, std=0.1),
     "table": Case(40, 4, 16, 16, table_rows=6, absent=0.2),
     "table-values-dropout": Case(37, 4, 9, 20, table_rows=5, values=True, dropout=0.2, sparse=True),
 }
@@ -174,6 +175,14 @@ class Matrix:
         inputs["index"][1, 2], inputs["index"][4, 0] = 5, 2**40
         scores = evaluate(case, inputs, target.backend)["scores"]
         assert scores.isnan().tolist() == [False, True, False, False, True, False]
+
+    @pytest.mark.parametrize("dropout", [0.0, 0.3])
+    def test_a_lone_pair_gives_the_attention_no_gradient(self, target, dropout):
+        inputs = inputs_on(target, Case(20, 2, 16, 8))
+        leaves = [inputs[name].requires_grad_() for name in INPUTS]
+        scores = interaction(*leaves, dropout=dropout, backend=target.backend)
+        gradients = torch.autograd.grad(scores, leaves, inputs["grad_scores"])
+        assert [bool(each.any()) for each in gradients] == [True, False, True, False, False, False]
 
     def test_huge_logits(self, target):
         case = replace(SMALL, temperature=1e-6)

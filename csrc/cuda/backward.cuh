@@ -1,4 +1,4 @@
-// Backward, from the saved a, a (s - y) and ReLU bits M, with nothing recomputed. With
+// Backward, from a, a (s - y) and the ReLU's bits M, without forward's product. With
 // g = dy a (s - y) / tau and w = dy a keep, for each sample and pair:
 //
 //   U = M (h W)      dP = g U I + w O      dI = g U P      dO = w P      de_i += dP e_j
@@ -7,7 +7,7 @@
 // No column of k needs another, so a block owns one slice, of every groups-th tile. It keeps the
 // tile's embeddings and their gradients in shared memory. In each step a warp takes one pair, in
 // the order of schedule.cuh. G stays in registers from tile to tile. Whatever is summed over
-// samples goes to the block's own partials, which reduce.cuh adds up.
+// samples goes to partials that no other running block writes, which reduce.cuh adds up.
 #pragma once
 
 #include "cuda/backward_product.cuh"
@@ -17,11 +17,12 @@
 namespace iofm::cuda {
 
 // kShared promises that the fields are in shared memory, which gives shorter addresses.
-template <typename T, Math kMath, int kUnits, bool kShared>
-class BackwardBlock : BackwardSlice<T> {
-  using Base = BackwardSlice<T>;
+// kRescores is `rescores` of plan.h.
+template <typename T, Math kMath, int kUnits, bool kShared, bool kRescores>
+class BackwardBlock : BackwardSlice<T, kRescores> {
+  using Base = BackwardSlice<T, kRescores>;
   using Base::arguments, Base::problem, Base::plan, Base::place, Base::embed, Base::column,
-      Base::part, Base::first_pair, Base::last_pair;
+      Base::part, Base::first_pair, Base::last_pair, Base::second_turn;
   using Base::partials, Base::patch_row, Base::read_columns, Base::write_columns, Base::grad_score,
       Base::find_slot;
   using Number = Sum<T>;
@@ -35,8 +36,9 @@ class BackwardBlock : BackwardSlice<T> {
   // What a pair needs at once from global memory, fetched a step ahead.
   struct Pair {
     Match match;
-    Quad<Number> saved[2];  // [half]: a and a (s - y) of two samples
-    Couple<T> input_aware;
+    Quad<Number> saved[2];                // [half]: a and a (s - y) of two samples
+    Number logit;                         // or, to rescore, z of `own_sample`
+    Couple<T> input_aware, output_aware;  // O only to rescore; else the products hide its wait
     uint32_t bits[kEarlyWords];
   };
 
@@ -48,12 +50,17 @@ class BackwardBlock : BackwardSlice<T> {
 
   // Members 0 and 1 keep the group's two columns of dI, and members 2 and 3 those of dO.
   const bool keeps_column = column + place.member % 2 < embed;
-  Number* const awareness = ptx::opaque_global(partials(kInputAware, blockIdx.y));
+  Number* const awareness =
+      ptx::opaque_global(partials(kInputAware, blockIdx.y >> int(this->takes_turns)));
   const uint32_t awareness_column =
       column + place.member % 2 +
       (place.member < 2 ? 0 : uint32_t(partials(kOutputAware, 0) - partials(kInputAware, 0)));
 
   Quad<Number> outer[kUnits / 8] = {};  // G^T, as mma results
+
+  // To rescore: the sample whose a the lane works out, and c, which needs every g as it passes.
+  const int own_sample = patch_row(place.group % 4);
+  typename Base::BiasSums bias_sums = {};
 
   IOFM_DEVICE Quad<Number>* field_at(uint32_t field) const {
     return fields + (field * kFieldQuads + place.lane);
@@ -127,8 +134,17 @@ class BackwardBlock : BackwardSlice<T> {
 
   // A thread stores the very elements that it loads, so the next tile needs no barrier before it.
   IOFM_DEVICE void store_embedding_gradients(int64_t tile) const {
+    T* const total = static_cast<T*>(arguments.partials.of[kEmbeddings].total);
 #pragma unroll 1
     for (int field = place.warp; field < problem.fields; field += plan.warps) {
+      Couple<T> earlier[4] = {};
+#pragma unroll
+      for (int i = 0; second_turn && i < 4; ++i) {
+        const int64_t sample = tile * kTile + patch_row(i);
+        const T* row = total + slot_at(problem, tile, patch_row(i), field) * embed;
+        if (sample < problem.batch && column < embed) earlier[i].at[0] = row[column];
+        if (sample < problem.batch && column + 1 < embed) earlier[i].at[1] = row[column + 1];
+      }
       const Number own_value = find_slot(tile, field).value;
       const Patch<Number> patch = {field_at(field)[2 * kWarp], field_at(field)[3 * kWarp]};
 #pragma unroll
@@ -136,13 +152,13 @@ class BackwardBlock : BackwardSlice<T> {
         const Number value = from_lane(own_value, patch_row(i));
         const int64_t sample = tile * kTile + patch_row(i);
         if (sample >= problem.batch) continue;
-        const int64_t start = (sample * problem.fields + field) * problem.embed;
-        const Number first = value == 0 ? 0 : value * patch[i / 2].at[i % 2];
-        const Number second = value == 0 ? 0 : value * patch[i / 2].at[2 + i % 2];
+        const int64_t start = slot_at(problem, tile, patch_row(i), field) * embed;
+        Number first = value == 0 ? 0 : value * patch[i / 2].at[i % 2];
+        Number second = value == 0 ? 0 : value * patch[i / 2].at[2 + i % 2];
+        if (second_turn) first += widen(earlier[i].at[0]), second += widen(earlier[i].at[1]);
         if (plan.splits > 1) {
           write_columns(partials(kEmbeddings, blockIdx.z) + start, first, second);
         } else {
-          T* total = static_cast<T*>(arguments.partials.of[kEmbeddings].total);
           write_columns(total + start, first, second);
         }
       }
@@ -152,11 +168,14 @@ class BackwardBlock : BackwardSlice<T> {
   // What is the same for all of a tile's pairs in one pass.
   struct Sweep {
     const Quad<Number>* saved;
+    const Number* logits;
     const uint16_t* bits;
     int words;
     bool continues;  // the partials of dI and dO hold something already
     Number grad_scores[4];
-    uint32_t key;  // of sample lane % 16
+    uint32_t key;             // of sample lane % 16
+    Softmax<Number> softmax;  // to rescore: of `own_sample`, and its dy / mass
+    Number scale;
   };
 
   IOFM_DEVICE uint32_t read_bits(const Sweep& sweep, Match match, int word) const {
@@ -166,12 +185,31 @@ class BackwardBlock : BackwardSlice<T> {
 
   IOFM_DEVICE void fetch(Pair& pair, const Sweep& sweep, Match match) const {
     pair.match = match;
-    const Quad<Number>* saved = sweep.saved + (match.number() * (kTile / 2) + place.member);
-    pair.saved[0] = saved[0];
-    pair.saved[1] = saved[4];
+    if constexpr (kRescores) {
+      pair.logit = read<Number>(sweep.logits, match.number() * kTile + own_sample);
+      pair.output_aware = read_columns(problem.output_aware, match.number() * embed);
+    } else {
+      const Quad<Number>* saved = sweep.saved + (match.number() * (kTile / 2) + place.member);
+      pair.saved[0] = saved[0];
+      pair.saved[1] = saved[4];
+    }
     pair.input_aware = read_columns(problem.input_aware, match.number() * embed);
 #pragma unroll
     for (int word = 0; word < kEarlyWords; ++word) pair.bits[word] = read_bits(sweep, match, word);
+  }
+
+  // Whether dropout keeps the lane's columns of its sample number i.
+  IOFM_DEVICE Couple<bool> kept_columns(const Pair& pair, const Sweep& sweep, int i) const {
+    return kept(problem, from_lane(sweep.key, patch_row(i)), pair.match.number(), column / 2);
+  }
+
+  // dy a and dy a (s - y) of `own_sample`, from the lane's shares of four samples' s.
+  IOFM_DEVICE Couple<Number> attend(const Pair& pair, const Sweep& sweep,
+                                    const Number (&shares)[4]) const {
+    const Number half = sum_over_four<4>(shares, place.group);
+    // Rounded as in forward, not fused with what follows.
+    const Number s = __fmul_rn(half + from_lane_xor(half, 16), arguments.keep_scale);
+    return sweep.softmax.attend(pair.logit, s, sweep.scale);
   }
 
   IOFM_DEVICE void differentiate(const Pair& pair, const Sweep& sweep, Number output_scale) {
@@ -179,7 +217,8 @@ class BackwardBlock : BackwardSlice<T> {
     Quad<Number>* const right = field_at(pair.match.second());
     Patch<Number> first = {left[0], left[kWarp]}, second = {right[0], right[kWarp]};
     const uint32_t start = pair.match.number() * embed;
-    const Couple<T> stored_output = read_columns(problem.output_aware, start);
+    const Couple<T> stored_output =
+        kRescores ? pair.output_aware : read_columns(problem.output_aware, start);
     const Number earlier =
         sweep.continues && keeps_column ? awareness[start + awareness_column] : 0;
     uint32_t bits[kWords];
@@ -190,8 +229,36 @@ class BackwardBlock : BackwardSlice<T> {
     const Number input_aware[2] = {widen(pair.input_aware.at[0]), widen(pair.input_aware.at[1])};
 
     Number g[4];  // but for 1 / tau, which is in `weights` and is applied to G at the end
+    Couple<Number> attended;
+    uint32_t dropped = 0;  // bit 2 i + c
+    if constexpr (kRescores) {
+      Number shares[4];
+      const auto score = [&](int i, Couple<bool> keep) {
+        const Quad<Number> product = first[i / 2] * second[i / 2];
+        shares[i] = couple_score<Number>({{product.at[i % 2], product.at[2 + i % 2]}}, keep,
+                                         stored_output.at[0], stored_output.at[1]);
+        dropped |= (!keep.at[0] | !keep.at[1] << 1) << 2 * i;
+      };
+      if (problem.seed) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) g[i] = sweep.grad_scores[i] * pair.saved[i / 2].at[i % 2 * 2 + 1];
+        for (int i = 0; i < 4; ++i) score(i, kept_columns(pair, sweep, i));
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) score(i, {{true, true}});
+      }
+      attended = attend(pair, sweep, shares);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int holder = 4 * (2 * half + place.group % 2) + place.group / 2;
+        this->template add_bias_terms<kWordSteps>(bias_sums, bits[0], half,
+                                                  from_lane(attended.at[1], holder));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      g[i] = kRescores ? from_lane(attended.at[1], 4 * i + place.member)
+                       : sweep.grad_scores[i] * pair.saved[i / 2].at[i % 2 * 2 + 1];
+    }
     Patch<Number> inputs;  // g X
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -202,7 +269,9 @@ class BackwardBlock : BackwardSlice<T> {
     Part parts[Products::kParts];
     Products::split(inputs, parts);
 
-    Patch<Number> through = {};  // U
+    // U. Parts are summed outside the mma, and adding to -0 takes no instruction.
+    constexpr Number kZero = Products::kParts > 1 ? -0.0f : 0.0f;
+    Patch<Number> through = {{{kZero, kZero, kZero, kZero}}, {{kZero, kZero, kZero, kZero}}};
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       if (word > 0 && word >= sweep.words) break;
@@ -217,15 +286,17 @@ class BackwardBlock : BackwardSlice<T> {
 
     Patch<Number> direct;  // dy a, where dropout keeps the element
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int half = i / 4, e = i % 2;
-      direct[half].at[i % 4] = sweep.grad_scores[2 * half + e] * pair.saved[half].at[2 * e];
+    for (int i = 0; i < 4; ++i) {
+      direct[i / 2].at[i % 2] = direct[i / 2].at[2 + i % 2] =
+          kRescores ? from_lane(attended.at[0], 4 * i + place.member)
+                    : sweep.grad_scores[i] * pair.saved[i / 2].at[i % 2 * 2];
     }
     if (problem.seed) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t key = from_lane(sweep.key, patch_row(i));
-        const Couple<bool> keep = kept(problem, key, pair.match.number(), column / 2);
+        const Couple<bool> keep =
+            kRescores ? Couple<bool>{{!(dropped >> 2 * i & 1), !(dropped >> 2 * i & 2)}}
+                      : kept_columns(pair, sweep, i);
         if (!keep.at[0]) direct[i / 2].at[i % 2] = 0;
         if (!keep.at[1]) direct[i / 2].at[2 + i % 2] = 0;
       }
@@ -253,7 +324,7 @@ class BackwardBlock : BackwardSlice<T> {
       left[(2 + half) * kWarp] = left_sum;
       right[(2 + half) * kWarp] = right_sum;
     }
-    const Number total = sum_over_members(totals, place.member);
+    const Number total = sum_over_four(totals, place.member);
     if (keeps_column) {
       awareness[start + awareness_column] = earlier + total * (place.member < 2 ? 1 : output_scale);
     }
@@ -261,18 +332,29 @@ class BackwardBlock : BackwardSlice<T> {
 
   IOFM_DEVICE void sweep_pairs(int64_t tile, int pass) {
     Sweep sweep;
-    sweep.saved = ptx::opaque_global(reinterpret_cast<const Quad<Number>*>(
-        arguments.state.pairs + tile * problem.pairs * kTile));
     sweep.bits = ptx::opaque_global(arguments.state.bits +
                                     (tile * problem.pairs * plan.words + pass * kWords) * kWarp);
     sweep.words = plan.words - pass * kWords;
-    sweep.continues = pass > 0 || tile != blockIdx.y;
-    // By shuffle, so that the load ends here: a wait for it inside the loop would also wait for
+    const bool has_neighbour = int(blockIdx.y ^ 1) < plan.groups;
+    sweep.continues = pass > 0 || tile != blockIdx.y || (second_turn && has_neighbour);
+    // By shuffle, so that the loads end here: a wait for one inside the loop would also wait for
     // every prefetch, which shares its scoreboard.
-    const Number own_grad_score = grad_score(tile * kTile + place.lane % kTile);
+    const int64_t sample = tile * kTile + place.lane % kTile, start = tile * problem.pairs * kTile;
+    const Number own_grad_score = grad_score(sample);
+    if constexpr (kRescores) {
+      sweep.logits = ptx::opaque_global(arguments.state.logits + start);
+      const Softmax<Number> softmax = arguments.state.softmaxes[sample];
+      sweep.softmax.peak = from_lane(softmax.peak, own_sample);
+      sweep.softmax.centre = from_lane(softmax.centre, own_sample);
+      sweep.softmax.rest = from_lane(softmax.rest, own_sample);
+      sweep.scale = from_lane(quotient(own_grad_score, softmax.divisor()), own_sample);
+    } else {
+      sweep.saved =
+          ptx::opaque_global(reinterpret_cast<const Quad<Number>*>(arguments.state.pairs + start));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sweep.grad_scores[i] = from_lane(own_grad_score, patch_row(i));
-    sweep.key = sample_key(problem, tile * kTile + place.lane % kTile);
+      for (int i = 0; i < 4; ++i) sweep.grad_scores[i] = from_lane(own_grad_score, patch_row(i));
+    }
+    sweep.key = sample_key(problem, sample);
     const Number output_scale = pass == 0 ? arguments.keep_scale : 0;  // O's terms count once
 
     // Turn n fetches step n and computes step n - 1. The lanes work out 32 steps' matches at a
@@ -345,35 +427,44 @@ class BackwardBlock : BackwardSlice<T> {
   IOFM_DEVICE explicit BackwardBlock(const BackwardArguments<Number>& all) : Base(all) {}
 
   IOFM_DEVICE void run() {
-    const bool one_pass = plan.passes == 1;
+    const bool one_pass = kRescores || plan.passes == 1;
 #pragma unroll 1
     for (uint32_t tile = blockIdx.y; tile < uint32_t(plan.tiles); tile += plan.groups) {
       const bool first_tile = tile == blockIdx.y,
                  last_tile = tile + plan.groups >= uint32_t(plan.tiles);
       load_embeddings(tile);
 #pragma unroll 1
-      for (int pass = 0; pass < plan.passes; ++pass) {
+      for (int pass = 0; pass < (kRescores ? 1 : plan.passes); ++pass) {
         if (!one_pass) __syncthreads();  // the weights replace the last pass's sums
         if (first_tile || !one_pass) load_weights(pass);
         sweep_pairs(tile, pass);
-        if (last_tile || !one_pass) store_weight_gradients(pass, !first_tile && !one_pass);
+        const bool continues = one_pass ? second_turn : !first_tile;
+        if (last_tile || !one_pass) store_weight_gradients(pass, continues);
       }
       store_embedding_gradients(tile);
     }
+    if constexpr (kRescores) {
+      this->store_bias_gradients(bias_sums, 0);
+    } else {
+      constexpr int kBatch = kMath == Math::kCores ? 1 : kWords == 1 ? 4 : 6;
+      // c has no columns, so the slices share out its words.
 #pragma unroll 1
-    for (int word = blockIdx.x; word < plan.words; word += plan.slices) {
-      this->template store_bias_gradients<kWordSteps, kMath == Math::kCores ? 1
-                                                      : kWords == 1         ? 4
-                                                                            : 6>(word);
+      for (int word = blockIdx.x; word < plan.words; word += plan.slices) {
+        typename Base::BiasSums sums = {};
+        this->template sum_saved_bias_terms<kWordSteps, kBatch>(sums, word);
+        this->store_bias_gradients(sums, word);
+      }
     }
   }
 };
 
 // The grid is (slices, groups, splits).
-template <typename T, Math kMath, int kUnits, bool kShared>
+template <typename T, Math kMath, int kUnits, bool kShared, bool kRescores>
 __global__ void __launch_bounds__(resident_threads(kMath, kUnits), 1)
     backward_kernel(const __grid_constant__ BackwardArguments<Sum<T>> arguments) {
-  if constexpr (kIsBuilt<T, kMath>) BackwardBlock<T, kMath, kUnits, kShared>(arguments).run();
+  if constexpr (kIsBuilt<T, kMath>) {
+    BackwardBlock<T, kMath, kUnits, kShared, kRescores>(arguments).run();
+  }
 }
 
 }  // namespace iofm::cuda

@@ -15,11 +15,12 @@ struct BackwardArguments {
   BackwardPlan plan;
   State<Number> state;
   const void* grad_scores;
-  // Of dI and dO [groups, l, k]; dW [splits groups, t, k]; db [splits groups, t];
+  // Of dI and dO [groups / turns, l, k]; dW [splits groups, t, k]; db [splits groups, t];
   // dh [splits groups (slices + 1), t]; and de [splits, B, m, k] if there are several splits.
   ReduceArguments<Number> partials;
   Quad<Number>* fields;  // each block's embeddings and gradients, if not in shared memory
   Number inverse_temperature, keep_scale;
+  int turn;
 };
 
 template <typename Number>
@@ -28,7 +29,7 @@ struct Slot {
   Number value;
 };
 
-template <typename T>
+template <typename T, bool kRescores>
 struct BackwardSlice {
   using Number = Sum<T>;
 
@@ -39,7 +40,10 @@ struct BackwardSlice {
   const uint32_t embed = problem.embed;
   const uint32_t column = blockIdx.x * kSlice + 2 * place.group;  // the first of the lane's two
   const int part = blockIdx.z * plan.groups + blockIdx.y;
-  const int first_pair = blockIdx.z * plan.block_pairs;
+  const bool takes_turns = kRescores && plan.turns > 1;
+  const bool second_turn = kRescores && arguments.turn > 0;  // adds to what the first one wrote
+  const int first_pair =
+      (takes_turns ? (blockIdx.y + arguments.turn) % 2 : blockIdx.z) * plan.block_pairs;
   const int last_pair = min(first_pair + plan.block_pairs, problem.pairs);
 
   IOFM_DEVICE explicit BackwardSlice(const BackwardArguments<Number>& all) : arguments(all) {}
@@ -80,10 +84,19 @@ struct BackwardSlice {
     return {row, row < 0 ? 0 : slot_value<T>(problem, tile, place.lane % kTile, field)};
   }
 
-  // c has no columns, so the slices share out its words. Writes db and the rest of dh.
+  using BiasSums = Number[4][2];  // [n][e]: the lane's share of c, for one word
+
+  // g is that of sample group + 8 half.
+  template <int kWordSteps>
+  IOFM_DEVICE static void add_bias_terms(BiasSums& sums, uint32_t bits, int half, Number g) {
+#pragma unroll
+    for (int unit = 0; unit < 4 * kWordSteps; ++unit) {
+      if (bits >> relu_bit(unit / 2, half, unit % 2) & 1) sums[unit / 2][unit % 2] += g;
+    }
+  }
+
   template <int kWordSteps, int kBatch>  // a batch is of loads, which wait for L2
-  IOFM_DEVICE void store_bias_gradients(int word) const {
-    Number sums[4][2] = {};  // [n][e]
+  IOFM_DEVICE void sum_saved_bias_terms(BiasSums& sums, int word) const {
 #pragma unroll 1
     for (int64_t tile = blockIdx.y; tile < plan.tiles; tile += plan.groups) {
       const Number dy[2] = {grad_score(tile * kTile + place.group),
@@ -101,15 +114,15 @@ struct BackwardSlice {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             const Number g = dy[half] * read<Number>(samples + 8 * half, 1);
-#pragma unroll
-            for (int unit = 0; unit < 4 * kWordSteps; ++unit) {
-              if (bits >> relu_bit(unit / 2, half, unit % 2) & 1) sums[unit / 2][unit % 2] += g;
-            }
+            add_bias_terms<kWordSteps>(sums, bits, half, g);
           }
         }
       }
     }
+  }
 
+  // Writes db and the rest of dh.
+  IOFM_DEVICE void store_bias_gradients(const BiasSums& sums, int word) const {
     Number* const exchange = shared_at<Number>(0);  // [warp][unit]
     __syncthreads();                                // its last readers are done
 #pragma unroll
@@ -124,9 +137,11 @@ struct BackwardSlice {
 #pragma unroll 1
     for (int warp = 0; warp < plan.warps; ++warp) c += exchange[warp * kWordUnits + place.lane];
     c *= arguments.inverse_temperature;
-    partials(kBias, part)[unit] = widen(read<T>(problem.projection, unit)) * c;
-    partials(kProjection, int64_t(part) * (plan.slices + 1) + plan.slices)[unit] =
-        widen(read<T>(problem.bias, unit)) * c;
+    Number& bias = partials(kBias, part)[unit];
+    Number& projection =
+        partials(kProjection, int64_t(part) * (plan.slices + 1) + plan.slices)[unit];
+    bias = widen(read<T>(problem.projection, unit)) * c + (second_turn ? bias : 0);
+    projection = widen(read<T>(problem.bias, unit)) * c + (second_turn ? projection : 0);
   }
 };
 

@@ -33,6 +33,8 @@ class ForwardBlock : ForwardRows<T, kMath, kUnits, kOneSlice> {
   using Number = Sum<T>;
   using Columns = decltype(load_columns<kMath>(static_cast<const T*>(nullptr)));
   static constexpr int kTiles = kUnits / 8;
+  static constexpr bool kMayRescore =  // see `rescores` in plan.h
+      std::is_same_v<T, float> && (kOneSlice || kMath == Math::kCores);
 
   const Place place;
   const int words = kAllUnits ? 1 : plan.words;
@@ -44,11 +46,10 @@ class ForwardBlock : ForwardRows<T, kMath, kUnits, kOneSlice> {
   Number sums[2][kTiles][4];
   Number logits[4] = {}, scores[4] = {};  // the lane's share of z and s, at [2 * pair + half]
 
-  // The thread's own, of sample group + 8 * (member % 2). It waits in shared memory, where the
-  // block merges them at the end.
+  // The thread's own, of sample group + 8 * (member % 2). It waits in shared memory, in the order
+  // of the lanes, which has no bank conflict.
   IOFM_DEVICE Softmax<Number>& softmax() const {
-    return shared_at<Softmax<Number>>(
-        plan.softmax)[place.warp * kWarp + 8 * place.member + place.group];
+    return shared_at<Softmax<Number>>(plan.softmax)[threadIdx.x];
   }
 
   // Of the tiles before this one.
@@ -75,17 +76,21 @@ class ForwardBlock : ForwardRows<T, kMath, kUnits, kOneSlice> {
     for (int i = 0; i < 4; ++i) {
       const Quad<Number> product = widen(products[i / 2][i % 2]);
       const Quad<Number> output_aware = widen(load_columns<kMath>(awareness[i / 2] + kSlice));
+      Number shares[2] = {};
 #pragma unroll
       for (int couple = 0; couple < 2; ++couple) {
         const Couple<bool> keep = kDropout ? kept(problem, keys[i % 2], pair + i / 2,
                                                   8 * slice + 2 * place.member + couple)
                                            : Couple<bool>{{true, true}};
+        const Number *p = product.at + 2 * couple, *o = output_aware.at + 2 * couple;
+        if constexpr (kMayRescore) {
+          shares[couple] = couple_score<Number>({{p[0], p[1]}}, keep, o[0], o[1]);
+        } else {
 #pragma unroll
-        for (int e = 0; e < 2; ++e) {
-          const int column = 2 * couple + e;
-          scores[i] += (keep.at[e] ? product.at[column] : 0) * output_aware.at[column];
+          for (int e = 0; e < 2; ++e) scores[i] += (keep.at[e] ? p[e] : 0) * o[e];
         }
       }
+      if constexpr (kMayRescore) scores[i] = shares[0] + shares[1] + (kOneSlice ? -0.f : scores[i]);
     }
   }
 
@@ -195,8 +200,8 @@ class ForwardBlock : ForwardRows<T, kMath, kUnits, kOneSlice> {
 
   // Each lane takes one of the warp's 2 x 16 (pair, sample) into its softmax.
   IOFM_DEVICE void end_round(int number) {
-    Number z = sum_over_members(logits, place.member);
-    Number s = sum_over_members(scores, place.member);
+    Number z = sum_over_four(logits, place.member);
+    Number s = sum_over_four(scores, place.member);
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = 0;
     if (!kAllUnits && sharers > 1) hand_over<1>([own = &z](int) -> Number& { return *own; });
@@ -207,11 +212,13 @@ class ForwardBlock : ForwardRows<T, kMath, kUnits, kOneSlice> {
     const int row = min(rows[fields.at[0] * kTile + sample], rows[fields.at[1] * kTile + sample]);
     z = row >= 0 ? z * arguments.inverse_temperature : row == kAbsent ? -INFINITY : NAN;
     s = row >= 0 ? s * arguments.keep_scale : 0;
-    softmax().add({z, 1, s});
-    if (arguments.state.pairs) {
-      Couple<Number>* saved = arguments.state.pairs + saved_pairs() * kTile;
-      saved[uint32_t((first_pair + number) * kTile + sample)] = {{z, s}};
-    }
+    Softmax<Number> own = softmax();
+    own.add({z, 1, s, 0});
+    softmax() = own;
+    const uint32_t at = (first_pair + number) * kTile + sample;
+    const State<Number>& state = arguments.state;
+    if (kMayRescore && state.logits) (state.logits + saved_pairs() * kTile)[at] = z;
+    if (state.pairs) (state.pairs + saved_pairs() * kTile)[at] = {{z, s}};
   }
 
   IOFM_DEVICE void take_round(const Step& step, int number, const Columns (&held)[kTiles]) {
@@ -263,11 +270,14 @@ class ForwardBlock : ForwardRows<T, kMath, kUnits, kOneSlice> {
       if (step.pair >= 0) compute(step);
     }
 
+    auto* const parts = shared_at<Softmax<Number>>(plan.softmax);
+    const Softmax<Number> own = softmax();
+    __syncwarp();  // the lanes change places, into the order of their samples
+    parts[place.warp * kWarp + 8 * place.member + place.group] = own;
     __syncthreads();  // every thread's softmax is complete
-    const auto* parts = shared_at<Softmax<Number>>(plan.softmax);
     const auto whole = Softmax<Number>::merged(parts, 2 * plan.pair_warps);
     if (plan.splits == 1) {
-      finish_tile<T>(arguments, tile, whole, shared_at<Number>(plan.exchange));
+      finish_tile<T>(arguments, tile, whole);
     } else if (threadIdx.x < kTile) {
       arguments.splits[(tile * plan.splits + blockIdx.y) * kTile + threadIdx.x] = whole;
     }

@@ -23,13 +23,6 @@ IOFM_DEVICE PackedQuad<T> operator*(PackedQuad<T> a, PackedQuad<T> b) {
   return a;
 }
 
-template <typename Number>
-IOFM_DEVICE Quad<Number> operator*(Quad<Number> a, Quad<Number> b) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) a.at[i] *= b.at[i];
-  return a;
-}
-
 template <typename T>
 IOFM_DEVICE Quad<Sum<T>> widen(Quad<T> x) {
   return {{widen(x.at[0]), widen(x.at[1]), widen(x.at[2]), widen(x.at[3])}};

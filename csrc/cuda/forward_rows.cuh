@@ -4,7 +4,7 @@
 // I and O. Embeddings and W that fit there whole stay, and are copied only once.
 #pragma once
 
-#include "cuda/softmax.cuh"
+#include "cuda/forward_finish.cuh"
 #include "cuda/staging.cuh"
 
 namespace iofm::cuda {

@@ -71,13 +71,15 @@ void forward(const Call& call, const Outputs& outputs) {
   const Problem& problem = call.problem;
   const ForwardPlan plan = plan_forward(problem, call.device, call.allow_tf32);
   ForwardArguments<Number> arguments{problem, plan, outputs};
-  arguments.state = State<Number>::in(outputs.state, plan.tiles, problem.pairs);
+  arguments.state = State<Number>::in(outputs.state, plan.tiles, problem);
   arguments.inverse_temperature = Number(1 / problem.temperature);
   arguments.keep_scale = Number(problem.seed ? problem.keep_scale : 1);
   allocate_scratch(call, [&](auto take) {
     const int64_t samples = plan.tiles * kTile;
     if (plan.splits > 1) take(arguments.splits, samples * plan.splits);
-    if (outputs.attention && !outputs.state) take(arguments.state.pairs, samples * problem.pairs);
+    if (outputs.attention && !arguments.state.pairs) {
+      take(arguments.state.pairs, samples * problem.pairs);
+    }
   });
 
   dispatch<T, 16, 32, 64>(plan, [&](auto math, auto units) {
@@ -89,8 +91,7 @@ void forward(const Call& call, const Outputs& outputs) {
            arguments);
   });
   if (plan.splits > 1) {
-    launch(merge_kernel<T>, dim3(unsigned(plan.tiles)), kForwardThreads,
-           kForwardThreads * sizeof(Number), call, arguments);
+    launch(merge_kernel<T>, dim3(unsigned(plan.tiles)), kForwardThreads, 0, call, arguments);
   }
 }
 
@@ -101,7 +102,7 @@ void backward(const Call& call, void* state, const void* grad_scores, const Grad
   const Problem& problem = call.problem;
   const BackwardPlan plan = plan_backward(problem, call.device, call.allow_tf32);
   BackwardArguments<Number> arguments{problem, plan};
-  arguments.state = State<Number>::in(state, plan.tiles, problem.pairs);
+  arguments.state = State<Number>::in(state, plan.tiles, problem);
   arguments.grad_scores = grad_scores;
   arguments.inverse_temperature = Number(1 / problem.temperature);
   arguments.keep_scale = Number(problem.seed ? problem.keep_scale : 1);
@@ -109,13 +110,14 @@ void backward(const Call& call, void* state, const void* grad_scores, const Grad
   const int parts = plan.groups * plan.splits, embed = problem.embed, hidden = problem.hidden;
   // Only a small batch is split, so its size fits.
   const int split_size = plan.splits > 1 ? int(problem.batch * problem.fields * embed) : 0;
+  const int sharing_groups = ceil_div(plan.groups, plan.turns);
   using Array = Partials<Number>;
   auto& of = arguments.partials.of;
   of[kProjection] = Array{nullptr, gradients.projection, parts * (plan.slices + 1), hidden};
   of[kBias] = Array{nullptr, gradients.bias, parts, hidden};
   of[kWeight] = Array{nullptr, gradients.weight, parts, hidden * embed};
-  of[kInputAware] = Array{nullptr, gradients.input_aware, plan.groups, problem.pairs * embed};
-  of[kOutputAware] = Array{nullptr, gradients.output_aware, plan.groups, problem.pairs * embed};
+  of[kInputAware] = Array{nullptr, gradients.input_aware, sharing_groups, problem.pairs * embed};
+  of[kOutputAware] = Array{nullptr, gradients.output_aware, sharing_groups, problem.pairs * embed};
   of[kEmbeddings] = Array{nullptr, gradients.embeddings, plan.splits, split_size};
 
   int reduce_blocks = 0;
@@ -134,19 +136,23 @@ void backward(const Call& call, void* state, const void* grad_scores, const Grad
     }
   });
 
-  const auto run = [&](auto kernel) {
-    launch(kernel, dim3(plan.slices, plan.groups, plan.splits), plan.warps * kWarp,
-           plan.shared_bytes, call, arguments);
+  const auto run = [&](auto math, auto units, auto shared) {
+    constexpr Math kMath = decltype(math)::value;
+    constexpr int kUnits = decltype(units)::value;
+    constexpr bool kShared = decltype(shared)::value && kMath != Math::kCores;
+    constexpr bool kMayRescore = kType == DType::kFloat32 && kUnits <= kWordUnits;
+    for (; arguments.turn < plan.turns; ++arguments.turn) {
+      launch(rescores(problem) ? &backward_kernel<T, kMath, kUnits, kShared, kMayRescore>
+                               : &backward_kernel<T, kMath, kUnits, kShared, false>,
+             dim3(plan.slices, plan.groups, plan.splits), plan.warps * kWarp, plan.shared_bytes,
+             call, arguments);
+    }
   };
   if (plan.fields >= 0) {
-    dispatch<T, 16, 32, 64, 256>(plan, [&](auto math, auto units) {
-      constexpr Math kMath = decltype(math)::value;
-      run(&backward_kernel<T, kMath, decltype(units)::value, kMath != Math::kCores>);
-    });
+    dispatch<T, 16, 32, 64, 256>(
+        plan, [&](auto math, auto units) { run(math, units, std::true_type{}); });
   } else {
-    dispatch<T, 32, 256>(plan, [&](auto math, auto units) {
-      run(&backward_kernel<T, decltype(math)::value, decltype(units)::value, false>);
-    });
+    dispatch<T, 32, 256>(plan, [&](auto math, auto units) { run(math, units, std::false_type{}); });
   }
   launch(reduce_kernel<T>, dim3(reduce_blocks), kReduceThreads, kReduceThreads * sizeof(Number),
          call, arguments.partials);

@@ -88,6 +88,8 @@ py::tuple plans(int dtype, int64_t batch, int fields, int embed, int hidden, int
   forward["row_steps"] = ceil_div(first.slices, first.step_slices);
   backward["block_tiles"] = ceil_div(second.tiles, second.groups);
   backward["fields_in_shared"] = second.fields >= 0;
+  backward["rescores"] = rescores(problem);
+  backward["turns"] = second.turns;
   return py::make_tuple(forward, backward);
 }
 

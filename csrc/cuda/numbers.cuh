@@ -41,6 +41,13 @@ using Couple = Vector<T, 2>;
 template <typename T>
 using Quad = Vector<T, 4>;
 
+template <typename Number>
+IOFM_DEVICE Quad<Number> operator*(Quad<Number> a, Quad<Number> b) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) a.at[i] *= b.at[i];
+  return a;
+}
+
 IOFM_DEVICE float widen(float x) { return x; }
 IOFM_DEVICE double widen(double x) { return x; }
 IOFM_DEVICE float widen(BFloat16 x) { return __uint_as_float(uint32_t(x.bits) << 16); }
@@ -91,13 +98,14 @@ struct Place {
   int member = lane % 4;
 };
 
-// Member i of a group gets the group's sum of x[i], in three shuffles rather than eight.
-template <typename T>
-IOFM_DEVICE T sum_over_members(const T (&x)[4], int member) {
-  const bool odd = member & 1, upper = member & 2;
-  const T low = (odd ? x[1] : x[0]) + from_lane_xor(odd ? x[0] : x[1], 1);
-  const T high = (odd ? x[3] : x[2]) + from_lane_xor(odd ? x[2] : x[3], 1);
-  return (upper ? high : low) + from_lane_xor(upper ? low : high, 2);
+// Of four lanes that lie kApart from each other, number i gets their sum of x[i], in three shuffles
+// rather than eight.
+template <int kApart = 1, typename T>
+IOFM_DEVICE T sum_over_four(const T (&x)[4], int number) {
+  const bool odd = number & 1, upper = number & 2;
+  const T low = (odd ? x[1] : x[0]) + from_lane_xor(odd ? x[0] : x[1], kApart);
+  const T high = (odd ? x[3] : x[2]) + from_lane_xor(odd ? x[2] : x[3], kApart);
+  return (upper ? high : low) + from_lane_xor(upper ? low : high, 2 * kApart);
 }
 
 template <typename T>

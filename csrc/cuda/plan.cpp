@@ -67,7 +67,7 @@ void lay_out_forward(ForwardPlan& plan, const Problem& problem, bool staying) {
   plan.units = reserve(plan, plan.passes * plan.pass_units * 2 * number);
   plan.exchange =
       reserve(plan, (shares_slices ? plan.warp_units + 4 : 1) * kForwardThreads * number);
-  plan.softmax = reserve(plan, threads * 3 * number);
+  plan.softmax = reserve(plan, threads * 4 * number);
   plan.embeddings = buffer(plan.field_slots * kTile, staying);
   plan.weights = buffer(plan.pass_units, plan.step_slices == plan.slices && plan.passes == 1);
   plan.awareness = buffer(2 * plan.pair_slots, false);
@@ -158,6 +158,8 @@ ForwardPlan plan_forward(const Problem& problem, const Device& device, bool allo
 
 BackwardPlan plan_backward(const Problem& problem, const Device& device, bool allow_tf32) {
   constexpr int kFewestSteps = 4;  // of a block; a shorter one is mostly setting up
+  // Of dI and dO, for each multiprocessor. Past it, halving them is worth a second launch.
+  constexpr int kMostPartialBytes = 64 * 1024;
   BackwardPlan plan{start_plan(problem, device, allow_tf32, {16, 32, 64, 256})};
   if (!lay_out_backward(plan, problem, device, true)) {
     plan = {start_plan(problem, device, allow_tf32, {32, 256})};
@@ -170,8 +172,11 @@ BackwardPlan plan_backward(const Problem& problem, const Device& device, bool al
   const int steps = ceil_div(problem.pairs, plan.warps);
   const int splits =
       std::max(1, std::min({blocks / plan.groups, steps / kFewestSteps, kMostSplits}));
-  plan.block_pairs = ceil_div(steps, splits) * plan.warps;
-  plan.splits = ceil_div(problem.pairs, plan.block_pairs);
+  const int64_t partial_bytes = int64_t(plan.groups) * problem.pairs * problem.embed * 8;
+  const bool too_many = partial_bytes > int64_t(device.multiprocessors) * kMostPartialBytes;
+  plan.turns = too_many && rescores(problem) && splits == 1 ? 2 : 1;
+  plan.block_pairs = ceil_div(steps, splits * plan.turns) * plan.warps;
+  plan.splits = ceil_div(problem.pairs, plan.block_pairs * plan.turns);
   return plan;
 }
 

@@ -40,6 +40,13 @@ IOFM_INLINE constexpr bool holds_all_units(Math math, int warp_units) {
   return math != Math::kCores && warp_units <= kWordUnits;
 }
 
+// Whether forward saves z alone, and backward computes s again. That takes a block which sees every
+// column and unit, and products which were not rounded to 16 bits.
+constexpr bool rescores(const Problem& problem) {
+  return problem.dtype == DType::kFloat32 && problem.embed <= kSlice &&
+         problem.hidden <= kWordUnits;
+}
+
 struct Device {
   int multiprocessors;
   int shared_bytes;  // the most that a block may ask for
@@ -82,6 +89,10 @@ struct ForwardPlan : Plan {
 struct BackwardPlan : Plan {
   int groups;       // a block takes every groups-th tile
   int block_pairs;  // of one split; a multiple of `warps`
+
+  // Launches, 1 or 2. With 2, neighbouring groups share their partials of dI and dO: they take
+  // opposite halves of the pairs, and swap for the second launch.
+  int turns;
 
   // Shared memory starts with h W, whose place the warps' sums take after a pass. This is the byte
   // offset of a tile's embeddings and their gradients, or -1 if they must live in global memory.

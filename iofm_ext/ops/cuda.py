@@ -53,10 +53,13 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def state_bytes(problem: Problem) -> int:
-    """Two numbers and the ReLU's bits for each pair, in tiles of 16; see csrc/cuda/batch.cuh."""
-    batch, fields, _, hidden = problem.sizes
+    """The size of `State` in csrc/cuda/batch.cuh."""
+    batch, fields, embed, hidden = problem.sizes
+    pairs = pair_count(fields)
+    rescores = problem.embeddings.dtype == torch.float32 and embed <= 16 and hidden <= 32
+    numbers = pairs + 4 if rescores else 2 * pairs
     number = accumulation_dtype(problem.embeddings.dtype).itemsize
-    return (batch + 15) // 16 * 16 * pair_count(fields) * (2 * number + 4 * ((hidden + 31) // 32))
+    return (batch + 15) // 16 * 16 * (numbers * number + pairs * 4 * ((hidden + 31) // 32))
 
 
 def tf32_allowed() -> bool:

@@ -1,6 +1,7 @@
 """Reads the kernels of the installed `_iofm_cuda` with cuobjdump.
 
-`python tests/cuda/binary.py` prints the table of instruction counts in docs/cuda.md.
+`python tests/cuda/binary.py` prints their registers on sm_90, and what the innermost product loop
+takes for one pair, one tile and one slice. The counts include branches that most calls skip.
 """
 
 import functools
@@ -20,7 +21,7 @@ ELEMENTS = {
     "NS0_7Float16E": "float16",
 }
 CORES, TENSOR, TF32 = range(3)  # Math in csrc/cuda/plan.h
-NAME = rf"(forward|backward)_kernelI({'|'.join(ELEMENTS)})LNS0_4MathE(\d)ELi(\d+)E(?:Lb(\d)E)?"
+NAME = rf"(forward|backward)_kernelI({'|'.join(ELEMENTS)})LNS0_4MathE(\d)ELi(\d+)E((?:Lb\dE)+)"
 
 
 class Kernel(NamedTuple):
@@ -29,6 +30,7 @@ class Kernel(NamedTuple):
     math: int
     warp_units: int
     special: bool = False  # forward on one slice, or backward with its fields in shared memory
+    rescores: bool = False
 
 
 class Resources(NamedTuple):
@@ -63,8 +65,8 @@ class Binary:
             usage = r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)"
             for symbol, registers, *local in re.findall(usage, cuobjdump("-res-usage", file)):
                 if name := re.search(NAME, symbol):
-                    template = ELEMENTS[name[2]], int(name[3]), int(name[4]), name[5] == "1"
-                    kernel = Kernel(name[1], *template)
+                    flags = (digit == "1" for digit in name[5][2::4])
+                    kernel = Kernel(name[1], ELEMENTS[name[2]], int(name[3]), int(name[4]), *flags)
                     self.kernels[kernel] = Resources(symbol, int(registers), sum(map(int, local)))
                     self.files[kernel] = file
 
@@ -102,13 +104,14 @@ if __name__ == "__main__":
     import _iofm_cuda
 
     binary = Binary(_iofm_cuda, 90)
-    print("| Pass | Type | Units | Registers | Instructions | `mma` | Shared bytes |")
-    print("|---" * 7 + "|")
+    print("| Pass | Type | Units | Variant | Registers | Instructions | `mma` | Shared bytes |")
+    print("|---" * 8 + "|")
     for kernel, resources in sorted(binary.kernels.items()):
         forward = kernel.direction == "forward"
         if kernel.math != CORES and kernel.dtype != "float16" and (forward or kernel.special):
             loop, pairs = binary.product_loop(kernel), 1 + forward
             name = "TF32" if kernel.math == TF32 else kernel.dtype
             totals = len(loop), count(loop, "HMMA"), shared_bytes(loop)
-            cells = kernel.direction, name, kernel.warp_units, resources.registers
+            variant = "one slice" * (forward and kernel.special) + "rescores" * kernel.rescores
+            cells = kernel.direction, name, kernel.warp_units, variant, resources.registers
             print("|", " | ".join(map(str, (*cells, *(n // pairs for n in totals)))), "|")

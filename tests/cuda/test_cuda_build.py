@@ -54,7 +54,7 @@ def chosen_kernels(module, card, shapes, precisions):
             special = plan["one_slice" if direction == "forward" else "fields_in_shared"]
             special &= plan["math"] != CORES
             template = dtype_name(dtype), plan["math"], plan["warp_units"], special
-            yield Kernel(direction, *template), plan
+            yield Kernel(direction, *template, plan.get("rescores", False)), plan
 
 
 @needs_nvcc
@@ -85,7 +85,9 @@ def test_benchmark_kernels_spill_nothing_and_use_tensor_cores(module, card):
         if kernel.dtype != "float16":  # bfloat16's twin, and disassembly is slow
             loop = binary.product_loop(kernel)
             assert count(loop, "HMMA") > 0, kernel
-            assert count(loop, r"LDS\.(64|128)") == count(loop, "LDS") > 0, kernel
+            # On one slice, forward's loop also looks up its pairs' fields and their rows.
+            scalars = 5 if kernel.direction == "forward" and kernel.special else 0
+            assert 0 < count(loop, "LDS") <= count(loop, r"LDS\.(64|128)") + scalars, kernel
             assert count(loop, "ATOM|RED") == 0, kernel
 
 

@@ -28,6 +28,7 @@ PATH_CASES = {
     "sixteen-warps": Case(17, 35, 8, 24, absent=0.1),
     "whole-rounds": Case(3, 16, 6, 9),
     "two-fields-a-pair": Case(2, 36, 52, 6, table_rows=40, values=True),
+    "two-turns": Case(18, 33, 16, 5, table_rows=50, values=True, dropout=0.1),
     "fields-in-global": Case(17, 50, 3, 4),
     "fields-in-global-wide": Case(2, 38, 2, 70),
 }
@@ -117,6 +118,13 @@ class TestEmulatedOnce:
         with emulate(H100):
             assert_accurate(Target("cuda"), case, torch.float32)
 
+    def test_two_turns_with_several_tiles_and_a_block_without_a_neighbour(self):
+        card, shape = H100._replace(multiprocessors=3, order="shuffled"), (70, 33, 16, 20)
+        with emulate(card) as module:
+            plan = plans(module, card, torch.float32, shape)[1]
+            assert (plan["turns"], plan["block_tiles"]) == (2, 2)
+            assert_accurate(Target("cuda"), Case(*shape, absent=0.1), torch.float32)
+
     def test_the_cases_reach_every_path(self):
         with emulate(H100) as module:
             both = [
@@ -141,6 +149,9 @@ class TestEmulatedOnce:
         ways = {(plan["all_fields"], plan["embeddings_stay"]) for plan in streamed}
         assert ways == {(False, False), (True, False), (True, True)}
         assert {plan["fields_in_shared"] for plan in backward} == {False, True}
+        rescoring = [plan for plan in backward if plan["rescores"]]
+        assert {plan["fields_in_shared"] for plan in rescoring} == {False, True}
+        assert {plan["turns"] for plan in rescoring} == {1, 2}
         assert any(plan["warps"] == 16 for plan in backward)
         assert {plan["passes"] > 1 for plan in backward if plan["block_tiles"] > 1} == {False, True}
 

@@ -93,6 +93,9 @@ T __ldg(const T* address) {
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a < b ? b : a; }
+using std::fma;
+inline float __fdividef(float x, float y) { return x / y; }
+inline float __fmul_rn(float x, float y) { return x * y; }
 inline float __uint_as_float(uint32_t bits) { return emulator::bits_as<float>(bits); }
 inline uint32_t __float_as_uint(float x) { return emulator::bits_as<uint32_t>(x); }
 
