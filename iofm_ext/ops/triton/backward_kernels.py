@@ -1,8 +1,8 @@
-"""The backward kernels. Nothing is recomputed, and no two programs write to one place.
+"""The backward kernels. Forward's product is not repeated, and no two programs write to one place.
 
-Forward left each pair's z and s, the ReLU's bits M and each sample's softmax. The gradient of the
-embeddings sums over pairs and those of the parameters sum over samples, so each has a kernel whose
-loop runs along its sum. That needs no atomics, and results repeat bit for bit.
+Forward left each sample's softmax, and each pair's z, ReLU bits M and usually s. The gradient of
+the embeddings sums over pairs and those of the parameters sum over samples, so each has a kernel
+whose loop runs along its sum. That needs no atomics, and results repeat bit for bit.
 """
 
 import triton
@@ -24,10 +24,11 @@ from iofm_ext.ops.triton.pairs import (
     find_rows,
     load_bits,
     load_rows,
+    pair_scores,
     partner_at,
     partner_range,
 )
-from iofm_ext.ops.triton.softmax import DEAD, attend, load_softmax
+from iofm_ext.ops.triton.softmax import DEAD, attend, load_softmax, load_softmax_at_once
 
 ELEMENTS = tl.constexpr(256)  # of dI and dO in a program of `sum_partials`
 
@@ -43,10 +44,16 @@ def _load_parts(
 
 
 @triton.jit
-def _attend_saved(saved: Block, softmax: Block, at: Block, inside: Block) -> tuple[Block, Block]:
-    return attend(
-        softmax, tl.load(saved[0] + at, inside, DEAD), tl.load(saved[1] + at, inside, 0.0)
-    )
+def _attend_saved(
+    saved: Block, softmax: Block, at: Block, inside: Block, product: Block, output_aware: Block
+) -> tuple[Block, Block]:
+    """Where forward saved no s, it is computed again from P and O; one of them has had dropout."""
+    z = tl.load(saved[0] + at, inside, DEAD)
+    if len(saved) < 3:
+        s = tl.where(z == DEAD, 0.0, pair_scores(product, output_aware))
+    else:
+        s = tl.load(saved[2] + at, inside, 0.0)
+    return attend(softmax, z, s)
 
 
 @triton.jit(
@@ -57,7 +64,7 @@ def embedding_gradients(
     aware: Block,  # [l, 2, width]
     scaled_parts: Block,  # [3, height, width]
     softmaxes: Block,  # [4, stride]
-    saved: Block,  # z and s [l, stride], and the ReLU's bits [l, words, stride]
+    saved: Block,  # z [l, stride], the ReLU's bits [l, words, stride], maybe s
     grad_scores: Block,  # [B]
     seed: Block,  # [1] or None
     threshold: Block,
@@ -92,32 +99,32 @@ def embedding_gradients(
     if RESIDENT:
         high, middle, low = _load_parts(scaled_parts, tl.arange(0, UNITS), columns, width, height)
 
+    rows, values = find_rows(source, sizes, samples, field)
+    own = widen(load_rows(source, (rows, values), rows >= 0, columns, embed))
     total = tl.zeros([SAMPLES, COLUMNS], tl.float32)
     for distance in range(1, fields):
         partner, pair = partner_at(field, distance, fields)
         found = find_rows(source, sizes, samples, partner)
         if RESIDENT:
-            on = load_bits(saved[2], pair, 0, samples, words, stride, UNITS)
+            on = load_bits(saved[1], pair, 0, samples, words, stride, UNITS)
             back = dot_parts(on, high, middle, low, tl.zeros_like(total), PARTS)
         else:
             back = tl.zeros_like(total)
             for unit in range(0, hidden, UNITS):
-                on = load_bits(saved[2], pair, unit, samples, words, stride, UNITS)
+                on = load_bits(saved[1], pair, unit, samples, words, stride, UNITS)
                 units = unit + tl.arange(0, UNITS)
                 high, middle, low = _load_parts(scaled_parts, units, columns, width, height)
                 back = add_apart(
                     back, dot_parts(on, high, middle, low, tl.zeros_like(total), PARTS)
                 )
         other = widen(load_rows(source, found, found[0] >= 0, columns, embed))
-        a, slope = _attend_saved(saved, softmax, pair * stride + samples, inside)
         input_aware = tl.load(aware + pair * 2 * width + columns, columns < width, 0.0)
         output_aware = tl.load(aware + (pair * 2 + 1) * width + columns, columns < width, 0.0)
-        direct = drop(
-            a[:, None] * output_aware[None, :], keys, pair * own_masks, columns, threshold
-        )
+        kept = drop(output_aware[None, :], keys, pair * own_masks, columns, threshold)
+        a, slope = _attend_saved(saved, softmax, pair * stride + samples, inside, own * other, kept)
+        direct = a[:, None] * kept
         total += other * (back * (coldness * slope)[:, None] * input_aware[None, :] + direct)
 
-    rows, values = find_rows(source, sizes, samples, field)
     scale = values * widen(tl.load(grad_scores + samples, samples < batch, 0.0))
     total = tl.where((rows >= 0)[:, None], total * scale[:, None], 0.0)
     target = grad_embeddings + (samples * fields + field).to(tl.int64)[:, None] * embed + columns
@@ -144,7 +151,7 @@ def parameter_partials(
     aware: Block,  # [l, 2, width]
     scaled_weight: Block,  # [height, width]
     softmaxes: Block,  # [4, stride]
-    saved: Block,  # z and s [l, stride], and the ReLU's bits [l, words, stride]
+    saved: Block,  # z [l, stride], the ReLU's bits [l, words, stride], maybe s
     grad_scores: Block,  # [B]
     seed: Block,  # [1] or None
     threshold: Block,
@@ -182,7 +189,7 @@ def parameter_partials(
     columns, units = column + tl.arange(0, COLUMNS), unit_tile * UNITS + tl.arange(0, UNITS)
     field, start, stop = partner_range(group, fields, span)
     pairs, in_width = fields * (fields - 1) // 2, columns < width
-    tile, sizes = units[:, None] * width + columns[None, :], (batch, fields, table_rows)
+    sizes = batch, fields, table_rows
 
     weight_total = tl.zeros([UNITS, COLUMNS], tl.float32)
     bias_total = tl.zeros([UNITS, 8], tl.float32)
@@ -190,6 +197,7 @@ def parameter_partials(
         partner, pair = partner_at(field, distance, fields)
         outer = tl.zeros_like(weight_total)
         output_total = tl.zeros([SAMPLES, COLUMNS], tl.float32)
+        output_aware = tl.load(aware + (pair * 2 + 1) * width + columns, in_width, 0.0)[None, :]
         first = shard * shard_size
         for sample in range(first, tl.minimum(first + shard_size, stride), SAMPLES):
             samples = tl.multiple_of(sample, 16) + tl.arange(0, SAMPLES)
@@ -199,18 +207,17 @@ def parameter_partials(
             live = (own[0] | other[0]) >= 0
             product = widen(load_rows(source, own, live, columns, embed))
             product *= widen(load_rows(source, other, live, columns, embed))
-            softmax = load_softmax(softmaxes + samples, stride, inside)
-            a, slope = _attend_saved(saved, softmax, pair * stride + samples, inside)
+            softmax = load_softmax_at_once(softmaxes + samples, stride, inside)
+            kept = drop(product, dropout_keys(seed, samples), pair * own_masks, columns, threshold)
+            at = pair * stride + samples
+            a, slope = _attend_saved(saved, softmax, at, inside, kept, output_aware)
             upstream = widen(tl.load(grad_scores + samples, samples < batch, 0.0))
             a, g = upstream * a, upstream * coldness * slope
             on = tl.trans(
-                load_bits(saved[2], pair, unit_tile * UNITS, samples, words, stride, UNITS)
+                load_bits(saved[1], pair, unit_tile * UNITS, samples, words, stride, UNITS)
             )
             if unit_tile == 0:
-                keys = dropout_keys(seed, samples)
-                output_total += a[:, None] * drop(
-                    product, keys, pair * own_masks, columns, threshold
-                )
+                output_total += a[:, None] * kept
             high, middle, low = split_bfloat16(settle(g[:, None] * product), PARTS == 1)
             if PARTS == 3:
                 outer += dot_parts(on, high, middle, low, tl.zeros_like(outer), PARTS)
@@ -222,17 +229,18 @@ def parameter_partials(
 
         input_aware = tl.load(aware + pair * 2 * width + columns, in_width, 0.0)
         weight_total += outer * input_aware[None, :]
-        input_total = tl.sum(outer * tl.load(scaled_weight + tile, in_width[None, :], 0.0), 0)
+        tile = scaled_weight + units[:, None] * width + columns[None, :]
+        input_total = tl.sum(outer * tl.load(tile, in_width[None, :], 0.0), 0)
         row = (shard * unit_tiles + unit_tile) * pairs + pair
         tl.store(input_partials + row * width + columns, input_total, in_width)
         if unit_tile == 0:
             row = shard * pairs + pair
             tl.store(output_partials + row * width + columns, tl.sum(output_total, 0), in_width)
 
-    plane = (shard * groups + group).to(tl.int64) * height
-    tl.store(weight_partials + plane * width + tile, weight_total, in_width[None, :])
+    rows = (shard * groups + group).to(tl.int64) * height + units
+    tl.store(weight_partials + rows[:, None] * width + columns, weight_total, in_width[None, :])
     if column == 0:
-        tl.store(bias_partials + plane + units, tl.sum(bias_total, 1))
+        tl.store(bias_partials + rows, tl.sum(bias_total, 1))
 
 
 @triton.jit

@@ -14,7 +14,15 @@ from iofm_ext.ops.triton.numerics import (
     times,
     widen,
 )
-from iofm_ext.ops.triton.pairs import ABSENT, drop, dropout_keys, find_rows, load_rows, store_bits
+from iofm_ext.ops.triton.pairs import (
+    ABSENT,
+    drop,
+    dropout_keys,
+    find_rows,
+    load_rows,
+    pair_scores,
+    store_bits,
+)
 from iofm_ext.ops.triton.softmax import (
     DEAD,
     attend,
@@ -42,16 +50,16 @@ def _load_weight(
 
 @triton.jit
 def _add_product(
-    total: Block, product: Block, input_aware: Block, high: Block, low: Block, SPLIT: tl.constexpr
+    total: Block, x: Block, high: Block, low: Block, SPLIT: tl.constexpr, APART: tl.constexpr
 ) -> Block:
-    x = times(product, narrow(input_aware, product.dtype)[None, :])
-    term = tl.zeros_like(total)
+    term = tl.zeros_like(total) if APART else total
     if SPLIT:
         x, x_low = split_tf32(x)
         term = dot(x, low, dot(x_low, high, term))
     elif high.dtype == tl.float32:
         x = round_tf32(x)
-    return add_apart(total, dot(x, high, term))
+    term = dot(x, high, term)
+    return add_apart(total, term) if APART else term
 
 
 @triton.jit
@@ -77,7 +85,7 @@ def score_samples(
     partials: Block,  # scratch: [splits, 4, stride]
     scores: Block,  # out: [B]
     softmaxes: Block,  # out: [4, stride]
-    saved: Block,  # out, or None: z and s [l, stride], and the ReLU's bits [l, words, stride]
+    saved: Block,  # out, or None: z [l, stride], the ReLU's bits [l, words, stride], maybe s
     seed: Block,  # [1] or None
     threshold: Block,
     own_masks: Block,  # 1 when each pair has its own dropout mask, 0 when they share one
@@ -98,6 +106,8 @@ def score_samples(
     UNITS: tl.constexpr,
     RESIDENT: tl.constexpr,  # W is one tile, so it stays on chip for all of the pairs
     SPLIT: tl.constexpr,  # float32 accuracy, from three TF32 products
+    APART: tl.constexpr,  # products need `add_apart`, which takes twice the registers
+    RESCORED: tl.constexpr,  # backward computes s again
 ) -> None:
     """A program owns a tile of samples and `span` of their pairs: all, unless the batch is small.
 
@@ -138,20 +148,25 @@ def score_samples(
                     high, low = _load_weight(weight, units, columns, width, height, SPLIT)
                 if unit == 0:
                     kept = drop(widen(product), keys, pair * own_masks, columns, threshold)
-                    s += tl.sum(kept * output_aware[None, :], 1)
-                total = _add_product(total, product, input_aware, high, low, SPLIT)
+                    if RESCORED:
+                        s = pair_scores(kept, output_aware[None, :])
+                    else:
+                        s += tl.sum(kept * output_aware[None, :], 1)
+                x = times(product, narrow(input_aware, product.dtype)[None, :])
+                total = _add_product(total, x, high, low, SPLIT, APART)
             total += tl.load(layer + units)[None, :]
             active = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
             z += tl.sum(active * tl.load(layer + height + units)[None, :], 1)
             if saved is not None:
-                store_bits(saved[2], total > 0, pair, unit, samples, words, stride)
+                store_bits(saved[1], total > 0, pair, unit, samples, words, stride)
         fate = tl.minimum(own[0], other[0])
         z = tl.where(fate >= 0, z * coldness, tl.where(fate == ABSENT, DEAD, float("nan")))
         s = tl.where(fate >= 0, s, tl.where(fate == ABSENT, 0.0, float("nan")))
         softmax = merge(softmax, (z, 1.0, s, 0.0))
         if saved is not None:
             tl.store(saved[0] + pair * stride + samples, z, inside)
-            tl.store(saved[1] + pair * stride + samples, s, inside)
+            if len(saved) == 3:
+                tl.store(saved[2] + pair * stride + samples, s, inside)
         first += (second + 1 == fields).to(tl.int32)
         second = tl.where(second + 1 == fields, first, second) + 1
 
@@ -175,7 +190,7 @@ def score_samples(
 @triton.jit(do_not_specialize=["batch", "pairs"])
 def list_pairs(
     logits: Block,  # [l, stride]
-    pair_scores: Block,  # [l, stride]
+    saved_scores: Block,  # [l, stride]
     softmaxes: Block,  # [4, stride]
     attention_out: Block,  # out: [B, l]
     pair_scores_out: Block,  # out: [B, l]
@@ -188,7 +203,7 @@ def list_pairs(
     chosen = (tl.program_id(1) * LISTED + tl.arange(0, LISTED))[:, None].to(tl.int64)
     inside = (samples < batch) & (chosen < pairs)
     z = tl.load(logits + chosen * stride + samples, inside, DEAD)
-    s = tl.load(pair_scores + chosen * stride + samples, inside, 0.0)
+    s = tl.load(saved_scores + chosen * stride + samples, inside, 0.0)
     a, _ = attend(load_softmax(softmaxes + samples, stride, samples < batch), z, s)
     tl.store(attention_out + samples * pairs + chosen, tl.where(z == DEAD, 0.0, a), inside)
     tl.store(pair_scores_out + samples * pairs + chosen, s, inside)

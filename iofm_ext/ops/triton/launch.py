@@ -12,7 +12,7 @@ from iofm_ext.ops.native import empty_gradients
 from iofm_ext.ops.problem import Gradients, Outputs, Problem, pair_count
 from iofm_ext.ops.triton import backward_kernels, forward_kernels, packing
 from iofm_ext.ops.triton.runtime import card, ceil_div, launch, round_up
-from iofm_ext.ops.triton.state import State, padded_sizes, state_bytes, view_state
+from iofm_ext.ops.triton.state import State, padded_sizes, rescores, state_bytes, view_state
 from iofm_ext.ops.triton.tiles import Tile, choose_tiling, group_pairs, split_pairs
 
 MAX_ROWS = 2**31 - 2**16  # row numbers are int32, with room for a tile past the end
@@ -41,8 +41,7 @@ def _dropout(problem: Problem) -> tuple[Tensor | None, int | None, int]:
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    save = outputs.state is not None or outputs.attention is not None
-    state = _score(problem, outputs.scores, outputs.state, save)
+    state = _score(problem, outputs)
     if outputs.attention is not None:
         batch, pairs = outputs.attention.shape
         launch(
@@ -54,16 +53,18 @@ def forward(problem: Problem, outputs: Outputs) -> None:
 
 
 def forward_part(problem: Problem, scores: Tensor) -> Tensor:
-    softmaxes = _score(problem, scores, None, False).softmaxes.view(4, -1)
+    softmaxes = _score(problem, Outputs(scores, None, None, None)).softmaxes.view(4, -1)
     softmaxes[1].reciprocal_()
     return softmaxes[:2, : len(scores)]
 
 
-def _score(problem: Problem, scores: Tensor, buffer: Tensor | None, save: bool) -> State:
+def _score(problem: Problem, outputs: Outputs) -> State:
+    scores, buffer, listed = outputs.scores, outputs.state, outputs.attention is not None
+    save = buffer is not None or listed
     batch, fields, table_rows = sizes = _sizes(problem)
     stride, width, height = padded = padded_sizes(problem)
     embeddings, (pairs, embed) = problem.embeddings, problem.input_aware.shape
-    if max(table_rows, stride * fields) > MAX_ROWS:
+    if max(table_rows, stride * max(fields, 4)) > MAX_ROWS:  # a softmax is 4 numbers
         raise ValueError(
             f"the Triton kernels take up to {MAX_ROWS} table rows, and as many fields in a batch; "
             f"got N={table_rows}, B={batch} and m={fields}"
@@ -71,8 +72,13 @@ def _score(problem: Problem, scores: Tensor, buffer: Tensor | None, save: bool) 
     if buffer is None:
         buffer = embeddings.new_empty(state_bytes(problem, save), dtype=torch.uint8)
     state = view_state(problem, buffer, save)
+    rescored = rescores(problem)
+    if listed and rescored:
+        state = state._replace(pair_scores=torch.empty_like(state.logits))
     tiling = choose_tiling(problem.sizes, card(buffer.device))
     tile = tiling.forward if embeddings.dtype == torch.float32 else tiling.forward_16_bit
+    if tiling.resident and problem.values is not None:  # they do not fit the narrow tiles' limit
+        tile = tile._replace(registers=255)
     tiles = ceil_div(stride, tile.samples)
     splits, span = split_pairs(pairs, tiles, tile, card(buffer.device))
     arrivals = buffer.new_empty(tiles, dtype=torch.int32)
@@ -86,13 +92,16 @@ def _score(problem: Problem, scores: Tensor, buffer: Tensor | None, save: bool) 
         maxnreg=128,
     )
     split = embeddings.dtype == torch.float32 and not tf32_allowed()
+    apart = embeddings.dtype == torch.float32 or card(buffer.device).capability >= 90
     launch(
         forward_kernels.score_samples,
         (tiles * splits,),
         *(_source(problem), state.aware, state.forward_weight, state.layer, arrivals, partials),
-        *(scores, state.softmaxes, state[-3:] if save else None, *_dropout(problem)),
+        *(scores, state.softmaxes, state.saved if save else None, *_dropout(problem)),
         *(*sizes, pairs, embed, *padded, padded.words, splits, span, 1 / problem.temperature),
-        **_tile_options(tile, RESIDENT=tiling.resident, SPLIT=split),
+        **_tile_options(
+            tile, RESIDENT=tiling.resident, SPLIT=split, APART=apart, RESCORED=rescored
+        ),
     )
     return state
 
@@ -111,7 +120,7 @@ def backward(problem: Problem, buffer: Tensor, grad_scores: Tensor) -> Gradients
     tiling = choose_tiling(problem.sizes, card(buffer.device))
     parts, coldness = _bfloat16_parts(problem.embeddings.dtype), 1 / problem.temperature
     embedded = (_source(problem), state.aware)
-    saved = (state.softmaxes, state[-3:], grad_scores, *_dropout(problem))
+    saved = (state.softmaxes, state.saved, grad_scores, *_dropout(problem))
     gradients = empty_gradients(problem)
 
     tile = tiling.embeddings

@@ -67,6 +67,18 @@ def load_rows(source: Block, found: Block, wanted: Block, columns: Block, embed:
 
 
 @triton.jit
+def pair_scores(product: Block, output_aware: Block) -> Block:
+    """s of 16 columns, in one order of additions whatever layout the compiler picks.
+
+    So backward gets forward's bits: where one pair has all the attention, s - y must be exactly 0.
+    """
+    terms = tl.fma(product, output_aware, 0.0)  # a plain product could be fused into either sum
+    for _ in tl.static_range(4):
+        terms = tl.sum(tl.reshape(terms, terms.shape[0], terms.shape[1] // 2, 2), 2)
+    return tl.sum(terms, 1)
+
+
+@triton.jit
 def store_bits(
     bits: Block, on: Block, pair: Block, unit: Block, samples: Block, words: Block, stride: Block
 ) -> None:

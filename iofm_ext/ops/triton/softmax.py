@@ -57,6 +57,16 @@ def load_softmax(source: Block, stride: Block, inside: Block) -> Block:
 
 
 @triton.jit
+def load_softmax_at_once(source: Block, stride: Block, inside: Block) -> Block:
+    """For a loop that loads ahead, where each load has its own addresses. 0 where not `inside`."""
+    numbers = tl.load(source[:, None] + tl.arange(0, 4)[None, :] * stride, inside[:, None], 0.0)
+    even, odd = tl.split(tl.reshape(numbers, source.shape[0], 2, 2))
+    peak, centre = tl.split(even)
+    mass, rest = tl.split(odd)
+    return peak, mass, centre, rest
+
+
+@triton.jit
 def attend(softmax: Block, z: Block, s: Block) -> tuple[Block, Block]:
     """A pair's a, and dy/dz = a (s - y)."""
     peak, inverse_mass, centre, rest = softmax

@@ -32,13 +32,28 @@ class State(NamedTuple):
     scaled_parts: Tensor
     softmaxes: Tensor
     logits: Tensor  # these three are empty unless the pairs are saved
-    pair_scores: Tensor
     bits: Tensor
+    pair_scores: Tensor  # and this one also where backward computes s again
+
+    @property
+    def saved(self) -> tuple[Tensor, ...]:
+        return self[-3:] if self.pair_scores.numel() else self[-3:-1]
 
 
 def padded_sizes(problem: Problem) -> Padded:
     batch, _, embed, hidden = problem.sizes
     return Padded(round_up(batch, 16), round_up(embed, 16), padded_height(embed, hidden))
+
+
+def rescores(problem: Problem) -> bool:
+    """Whether backward computes s again, so that forward need not save it.
+
+    That takes programs which see every column, and products which were not rounded to 16 bits. It
+    costs instructions, so it is kept for where s would be larger than the embeddings.
+    """
+    _, fields, embed, hidden = problem.sizes
+    possible = problem.embeddings.dtype == torch.float32 and embed <= 16 and hidden <= 32
+    return possible and len(problem.input_aware) > fields * embed
 
 
 def _sections(problem: Problem, save: bool) -> list[tuple[torch.dtype, int]]:
@@ -54,8 +69,8 @@ def _sections(problem: Problem, save: bool) -> list[tuple[torch.dtype, int]]:
         (torch.bfloat16, 3 * height * width),
         (torch.float32, 4 * stride),
         (torch.float32, saved),
-        (torch.float32, saved),
         (torch.int32, saved * padded.words),
+        (torch.float32, 0 if rescores(problem) else saved),
     ]
 
 

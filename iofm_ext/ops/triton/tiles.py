@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+import triton
+from torch.torch_version import TorchVersion
+
 from iofm_ext.ops.problem import pair_count
 from iofm_ext.ops.triton.runtime import Card, ceil_div, round_up
 
 _WARPS = 48  # for each multiprocessor: a few times what it holds, which evens out their ends
 _MOST_SPLITS = 64  # one program merges them
+_LEAN_PIPELINES = TorchVersion(triton.__version__) >= "3.9"  # 3.6's take more registers
 
 
 class Tile(NamedTuple):
@@ -38,13 +42,13 @@ TILINGS = {
     "narrow-32": _narrow(32),
     # Bound by memory: many small programs that load well ahead.
     "flat": Tiling(
-        Tile(32, 32, 16, 2, 3),
+        Tile(32, 32, 16, 4, 3),
         Tile(32, 64, 16, 2, 3),
         Tile(64, 32, 16, 4, 1),
         Tile(32, 64, 16, 4, 3),
     ),
     "medium": Tiling(
-        Tile(64, 16, 64, 4, 3),
+        Tile(64, 16, 64, 4, 3, 248),
         Tile(64, 32, 64, 4, 3),
         Tile(64, 32, 64, 4, 3),
         Tile(32, 32, 64, 4, 3),
@@ -52,8 +56,8 @@ TILINGS = {
     # Bound by the products: the largest tiles that the registers hold.
     "wide": Tiling(
         Tile(128, 16, 64, 8, 3),
-        Tile(128, 32, 128, 8, 2),
-        Tile(128, 32, 64, 8, 3),
+        Tile(128, 16, 128, 8, 3),
+        Tile(128, 32, 64, 8, 3, 248),
         Tile(32, 32, 128, 8, 3),
     ),
     # sm_90 multiplies straight from shared memory, which frees registers, and has 227 KB of it.
@@ -61,7 +65,7 @@ TILINGS = {
         Tile(128, 16, 128, 8, 3),
         Tile(128, 32, 128, 8, 4),
         Tile(128, 64, 64, 8, 3),
-        Tile(64, 64, 128, 8, 3),
+        Tile(64, 64 if _LEAN_PIPELINES else 32, 128, 8, 3),
     ),
 }
 
