@@ -1,6 +1,7 @@
 """Speeds up Triton's interpreter without changing its results."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -33,7 +34,9 @@ def _reduce(operation, inputs):
 @contextmanager
 def quick_calls():
     """For one launch. The interpreter patches the language anew at each call of a device function,
-    where once for each module is enough, and combines a custom scan element by element."""
+    where once for each module is enough, and combines a custom scan element by element. It also
+    repeats integer arithmetic in 64 bits, for an assertion that it then drops."""
+    builder = interpreter.interpreter_builder
     patch, patched = interpreter._patch_lang, {}
 
     def patch_once(function):
@@ -42,6 +45,7 @@ def quick_calls():
         return patched[function.__module__]
 
     with (
+        mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.ScanOps, "generic_scan", _scan),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),

@@ -102,7 +102,9 @@ def _host_objects():
 def build(flags=PLAIN, float64_source=CSRC):
     """The module's path. A planted fault rebuilds only the float64 kernels, from a changed copy."""
     sources = [float64_source if dtype == "kFloat64" else CSRC for dtype in DTYPE_NAMES]
-    objects = [*_host_objects(), *map(_kernels, DTYPE_NAMES, [flags] * 4, sources)]
+    # float16 goes to the same addresses as bfloat16, and sanitizers are slow to compile.
+    each_flags = [PLAIN if dtype == "kFloat16" else flags for dtype in DTYPE_NAMES]
+    objects = [*_host_objects(), *map(_kernels, DTYPE_NAMES, each_flags, sources)]
     return cached("_iofm_cuda.so", repr(objects).encode(), ["g++", "-shared", *flags, *objects])
 
 

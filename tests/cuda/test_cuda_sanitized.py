@@ -57,9 +57,10 @@ def planted(folder, file, right, wrong):
 
 
 def test_the_matrix_is_clean():
-    # The slow cases run in one dtype of each size, on the card that takes most paths with it.
-    paths = "(sm_86 and (float32 or bfloat16)) or (sm_75 and float64)"
-    selection = f"TestEmulated and not Once and not large and (not planner_paths or {paths})"
+    # One dtype of each size, on the card that takes most paths with it. Only sm_90 splits pairs.
+    cases = "planner_paths or outputs_and_gradients"
+    kept = "sm_86 and (float32 or bfloat16) or sm_75 and float64 or sm_90 and float32 and outputs"
+    selection = f"TestEmulated and not Once and (not ({cases}) or {kept}) or without_a_neighbour"
     run = run_sanitized(lambda: build(SANITIZED), selection)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
 

@@ -1,8 +1,9 @@
 """Compiles the Triton kernels for a card that is not there. Run it without TRITON_INTERPRET.
 
-    PYTHONPATH=bench python tests/triton_backend/offline_compiler.py 90
+    PYTHONPATH=bench python tests/triton_backend/offline_compiler.py '90/criteo/*' '86/*/dense'
 
-prints a JSON list with one entry for each variant.
+prints a JSON list with one entry for each variant. A pattern picks calls by their names,
+target/shape/precision/form, or with /forward only that pass. Without any, all are compiled.
 The launches come from the real dispatcher and go through Triton's own argument specialisation,
 so these are the variants that a card would compile.
 """
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from fnmatch import fnmatch
 from types import SimpleNamespace
 from unittest import mock
 
@@ -28,13 +30,15 @@ from iofm_ext.ops.triton import launch, state_bytes
 from iofm_ext.ops.triton.runtime import Card
 
 PROCESSORS = 132
+TARGETS = (80, 86, 90)
 PRECISIONS = {
     "float32": torch.float32,
     "tf32": torch.float32,
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
 }
-OTHER_FORMS = [("float32", "masked"), ("float32", "table")]
+# float32 is also compiled as the models call it, and with all that a call can add.
+FORMS = [*((name, "dense") for name in PRECISIONS), ("float32", "masked"), ("float32", "table")]
 
 
 def pretend_card(arch):
@@ -46,7 +50,7 @@ def pretend_card(arch):
     triton.runtime.driver.set_active(card)
 
 
-def compiled_launches(shape, precision, arch, form="dense"):
+def compiled_launches(shape, precision, arch, form="dense", backward=True):
     """The kernel and the options of each launch of a call, on tensors without memory."""
     batch, fields, embed, hidden = shape
     pairs, found = pair_count(fields), []
@@ -80,7 +84,8 @@ def compiled_launches(shape, precision, arch, form="dense"):
         mock.patch.multiple(launch, **stand_ins),
     ):
         launch.forward(problem, Outputs(empty(batch), None, None, state))
-        launch.backward(problem, state, empty(batch))
+        if backward:
+            launch.backward(problem, state, empty(batch))
     return found
 
 
@@ -114,29 +119,27 @@ def describe(compiled):
         "local_bytes": resources["STACK"] + resources["LOCAL"],
         "tensor_cores": bool(re.search(r"\bmma\.sync|\bwgmma\.mma_async", compiled.asm["ptx"])),
         "products_in_flight": bool(re.search(r"wgmma\.wait_group\S* +[1-9]", compiled.asm["ptx"])),
-        "benchmarks": [],
+        "calls": [],
     }
 
 
-def survey(arch):
-    """The benchmarks' variants, which between them take every tiling in every precision.
-
-    float32 is also compiled as the models call it, and with all that a call can add.
-    """
-    pretend_card(arch)
-    calls = [*((precision, "dense") for precision in PRECISIONS), *OTHER_FORMS]
+def survey(patterns):
     variants = {}
-    for (name, shape), (precision, form) in itertools.product(FIVE_SHAPES.items(), calls):
-        for compiled, options in compiled_launches(shape, precision, arch, form):
+    for arch, name, (precision, form) in itertools.product(TARGETS, FIVE_SHAPES, FORMS):
+        call = f"{arch}/{name}/{precision}/{form}"
+        whole = any(fnmatch(call, each) for each in patterns)
+        if not whole and f"{call}/forward" not in patterns:
+            continue
+        pretend_card(arch)
+        for compiled, options in compiled_launches(FIVE_SHAPES[name], precision, arch, form, whole):
             if compiled.hash not in variants:
-                variants[compiled.hash] = describe(compiled) | {"options": options}
+                variants[compiled.hash] = describe(compiled) | {"target": arch, "options": options}
             variant = variants[compiled.hash]
-            if form != "table":
-                variant["benchmarks"].append([name, precision])
+            variant["calls"].append({"shape": name, "precision": precision, "form": form})
             if (precision, form) == ("float32", "dense") and variant["tensor_cores"]:
                 variant["product_loop"] = product_loop(compiled)
     return list(variants.values())
 
 
 if __name__ == "__main__":
-    print(json.dumps(survey(int(sys.argv[1]))))
+    print(json.dumps(survey(sys.argv[1:] or ["*"])))

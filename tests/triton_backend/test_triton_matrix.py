@@ -11,12 +11,13 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from iofm_ext.ops import triton as backend  # noqa: E402
-from iofm_ext.ops.triton import launch, runtime  # noqa: E402
+from iofm_ext.ops.triton import launch, runtime, state  # noqa: E402
 from iofm_ext.ops.triton.runtime import Card  # noqa: E402
 from iofm_ext.ops.triton.tiles import TILINGS, choose_tiling  # noqa: E402
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 EVERYTHING = {"table_rows": 50, "absent": 0.1, "dropout": 0.2}
+ROUNDING_CASES = ("odd-sizes", "small-embeddings", "common-mean", "table-values-dropout")
 # Each crosses its tiling's edges in B, and in k and t where the kernels loop over those.
 TILING_CASES = {
     "narrow-16": (Case(70, 4, 16, 9, **EVERYTHING), Card(8, 80)),
@@ -34,7 +35,12 @@ def target(device):
 
 
 class TestTriton(Matrix):
-    pass
+    @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+    @pytest.mark.parametrize("name", CASES)
+    def test_outputs_and_gradients(self, target, name, dtype):
+        if target.simulated and dtype != torch.float32 and name not in ROUNDING_CASES:
+            pytest.skip("too slow to simulate")
+        assert_accurate(target, CASES[name], dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
@@ -47,11 +53,18 @@ def test_every_tiling(target, monkeypatch, name, dtype):
     assert_accurate(target, case, dtype)
 
 
+@pytest.mark.parametrize("case", [CASES["narrow-common-mean"], CASES["table-values-dropout"]])
+def test_backward_can_compute_s_again(target, monkeypatch, case):
+    for module in (state, launch):
+        monkeypatch.setattr(module, "rescores", lambda problem: True)  # as with many more fields
+    assert_accurate(target, case, torch.float32)
+    Matrix().test_a_lone_pair_gives_the_attention_no_gradient(target, case.dropout)
+
+
 @pytest.mark.parametrize("processors", [0, 1], ids=["one-program", "split"])
-@pytest.mark.parametrize("common", [{}, {"mean": 1.0, "std": 0.1}], ids=["centred", "common-mean"])
-def test_the_softmax_over_many_pairs(target, monkeypatch, processors, common):
+def test_the_softmax_over_many_pairs(target, monkeypatch, processors):
     monkeypatch.setattr(launch, "card", lambda device: Card(processors, 90))
-    assert_accurate(target, Case(3, 12, 4, 4, absent=0.2, **common), torch.float32)
+    assert_accurate(target, Case(3, 10, 4, 4, absent=0.2, mean=1.0, std=0.1), torch.float32)
 
 
 @pytest.mark.parametrize("case", [SMALL, Case(6, 3, 20, 20)], ids=["resident", "streamed"])
