@@ -38,9 +38,9 @@ def test_flags_parameters_and_the_manual_follow_the_declarations():
 def test_every_stage_of_the_refit_has_the_validated_plan(monkeypatch):
     plans, fitting = [], job.stages.Fitting
 
-    def spy(model, rows, valid, plan, scale):
+    def spy(model, rows, valid, plan, *rest):
         plans.append(replace(plan, epochs=1, fm=None).to_json()["options"])
-        return fitting(model, rows, valid, plan, scale)
+        return fitting(model, rows, valid, plan, *rest)
 
     monkeypatch.setattr(job.stages, "Fitting", spy)
     fitted = Classifier(epochs=1, pretrain=True).fit(log(1100), "click")  # 880 rows, then 1,100
