@@ -1,5 +1,6 @@
 """Running a kernel on a checked problem: memory layout, outputs, and the table's gradient."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -107,3 +108,8 @@ def _table_gradient(problem: Problem, slots: Tensor, rows: Tensor | None, sparse
         sums = slots.new_zeros(shape, dtype=accumulation_dtype(slots.dtype))
         return sums.index_put_((rows,), slots.to(sums.dtype), accumulate=True).to(slots.dtype)
     return torch.ops.aten.embedding_dense_backward(slots, rows, shape[0], -1, False)
+
+
+# Torch 2.11 warns of segfaults at its first sparse tensor, even one whose checks were declined.
+with warnings.catch_warnings(action="ignore"):
+    torch.sparse_coo_tensor(size=(1,), device="cpu", check_invariants=False)
