@@ -11,7 +11,8 @@ _HEAD = """# Options
 
 Each is a flag of `iofm train` (with dashes), a key of a [preset](cli.md#presets) and a parameter of
 the estimators. Those take the roles from the call of `fit`, `task` from their class, and `seed` as
-`random_state`. An empty default is inferred, or is the [model's own](models.md); "data" stands for
+`random_state`. `Recommender` has its columns as parameters.
+An empty default is inferred, or is the [model's own](models.md); "data" stands for
 [these rules](api.md#defaults). "Further" says what training further does with the earlier model's
 value; where it is empty, the option is chosen anew.
 """

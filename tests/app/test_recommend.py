@@ -14,6 +14,7 @@ from sklearn.metrics import ndcg_score, recall_score
 
 import iofm_ext
 from iofm_ext import Classifier, Recommender, job
+from iofm_ext.training.checkpoint import Checkpoint
 from iofm_ext.training.softmax import SampledSoftmax, inclusion
 
 QUICK = {"epochs": 6, "embed_dim": 8, "batch_size": 128, "learning_rate": 0.05, "refit": False}
@@ -178,6 +179,28 @@ def test_a_seed_decides_the_run(sparse):
     options = BRIEF | {"refit": True, "sparse": sparse}
     one, other = (best(Recommender(**options).fit(PAST[["user", "item"]]), 0) for _ in range(2))
     pd.testing.assert_frame_equal(one, other)
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    made, file = decided(PAST, **QUICK | {"epochs": 2}), tmp_path / "checkpoint"
+    monkeypatch.setattr(Checkpoint, "is_due", lambda *_: True)
+
+    def interrupt(check):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        job.run(made, file, on_check=interrupt)
+    checks = []
+    resumed = job.run(made, file, resume=True, on_check=checks.append)
+    assert [check.epoch for check in checks] == [2]
+    assert resumed.history.checks[-1].train_loss == job.run(made).history.checks[-1].train_loss
+
+
+def test_a_newer_log_must_have_the_same_roles(saved):
+    with pytest.raises(ValueError, match="earlier model's user is 'user', not 'light'"):
+        iofm_ext.load(saved).set_params(user="light").partial_fit(LATER)
+    with pytest.raises(ValueError, match="earlier log had no times"):
+        Recommender(**BRIEF).fit(PAST).set_params(time="time").partial_fit(LATER)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
