@@ -212,7 +212,7 @@ class Estimator(_Parameters, BaseEstimator):
         classes: list[Any] | None = None,
         **start: Any,
     ) -> Self:
-        if targets[0] is None and isinstance(X, np.ndarray):
+        if targets[0] is None and isinstance(X, np.ndarray) and self._task != "recommend":
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
@@ -336,8 +336,8 @@ class Recommender(Estimator):
             raise ValueError("the columns of the user and the item cannot be called rank or score")
         allowed = None if allowed is None else self._table(allowed, names[2])
         parts = list(predictor.recommend(self._table(users, names[0]), top, include_seen, allowed))
-        columns = [np.concatenate([part[n] for part in parts] or [[]]) for n in range(len(names))]
-        if set(map(type, columns[0])) == {int}:
+        columns = list(map(np.concatenate, zip(*parts, strict=True))) or [np.empty(0)] * len(names)
+        if all(issubclass(kind, Integral) for kind in set(map(type, columns[0]))):
             columns[0] = np.array(columns[0].tolist())
         return dict(zip(names, columns, strict=True))
 

@@ -104,9 +104,9 @@ class Catalogue:
     def from_state(cls, state: State) -> Catalogue:
         header, arrays = state
         ids, values = (torch.from_numpy(arrays[name]) for name in ("ids", "values"))
-        events = (arrays[name] for name in ("starts", "seen", "times"))
+        starts, seen, times = (arrays[name] for name in ("starts", "seen", "times"))
         items = Rows(ids, values, header["widths"])
-        return cls(items, *events, timed=header["timed"], integer_ids=header["integer_ids"])  # type: ignore[misc]
+        return cls(items, starts, seen, times, header["timed"], header["integer_ids"])
 
 
 def pair_keys(users: np.ndarray, items: np.ndarray) -> np.ndarray:

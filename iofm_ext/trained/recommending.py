@@ -121,7 +121,8 @@ class RecommendingPredictor(Predictor):
         wanted = read_wanted(self.encoder, data)
         if tally is not None:
             tally.add(wanted.rows)
-        lists, found = Lists(wanted, index.sides.catalogue, include_seen), {}
+        lists = Lists(wanted, index.sides.catalogue, include_seen)
+        found: dict[str, float] = {}
         for prefix, scores in (("", index.scores), ("popularity_", index.popularity)):
             best = index.best(lists.queries, top, include_seen, by=scores)
             found |= {prefix + name: value for name, value in lists.metrics(best, top).items()}

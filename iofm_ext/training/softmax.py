@@ -54,7 +54,7 @@ class SampledSoftmax:
         device, catalogue = choose_device(settings.device), positives.catalogue
         self._model, self._rows, self._settings = model, rows, settings
         self._sides = sides = Sides(model, encoder, catalogue, settings.history_length, device)
-        self.validation = positives.lists and TopValidation(positives.lists, sides)
+        self.validation = TopValidation(positives.lists, sides) if positives.lists else None
         self._contexts = sides.bags(rows, sides.query_fields)
         self._unknown = sides.bags(_unknown_row(rows), sides.query_fields).rows
         self._items = rows.ids[:, ITEM].contiguous().to(device)

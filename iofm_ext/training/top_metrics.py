@@ -37,10 +37,10 @@ class Lists:
     def metrics(self, found: Iterable[Best], top: int) -> dict[str, float]:
         """Means over the lists, of which `found` has one for each of `queries`."""
         gains, hits, done = [], [], 0
-        discounts = 1 / np.log2(np.arange(min(top, self._sizes.max())) + 2)
+        discounts = 1 / np.log2(np.arange(min(top, int(self._sizes.max()))) + 2)
         for items, _ in found:
             lists = np.arange(done, done := done + len(items))
-            own = slice(*self._relevant.searchsorted([lists[0] << 32, done << 32]))
+            own = slice(*self._relevant.searchsorted(np.array([lists[0], done]) << 32))
             hit = np.isin(pair_keys(lists[:, None], items), self._relevant[own])
             gains.append(hit @ (1 / np.log2(np.arange(hit.shape[1]) + 2)))
             hits.append(hit.sum(1))
