@@ -1,9 +1,9 @@
-pybind11_add_module(_iofm_cpu NO_EXTRAS module.cpp interaction.cpp optim.cpp)
+pybind11_add_module(_iofm_cpu NO_EXTRAS module.cpp interaction.cpp optim.cpp sums/sums.cpp)
 target_compile_options(_iofm_cpu PRIVATE -fno-math-errno)  # or sqrt does not vectorise
 
-# The vector loops are compiled once for each instruction set; interaction.cpp picks at run time.
+# The vector loops are compiled once for each instruction set; isa.h picks at run time.
 function(add_loops name)
-  add_library(loops_${name} OBJECT loops.cpp)
+  add_library(loops_${name} OBJECT loops.cpp sums/loops.cpp)
   target_compile_definitions(loops_${name} PRIVATE IOFM_ISA=${name})
   target_compile_options(loops_${name} PRIVATE -ffp-contract=fast -fvisibility=hidden -Wno-psabi ${ARGN})
   target_link_libraries(_iofm_cpu PRIVATE loops_${name})

@@ -11,50 +11,11 @@
 
 namespace iofm::cpu {
 
-// loops.cpp, under each name that CMakeLists.txt compiles it with.
-namespace baseline {
-template <typename T>
-Loops<T> loops();
-}
-namespace avx2 {
-template <typename T>
-Loops<T> loops();
-}
-namespace avx512 {
-template <typename T>
-Loops<T> loops();
-}
-
 namespace {
 
 template <typename T>
-const std::vector<std::pair<std::string, Loops<T>>>& supported_loops() {
-  static const auto supported = [] {
-    std::vector<std::pair<std::string, Loops<T>>> found;
-#ifdef IOFM_X86
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      found.emplace_back("avx512", avx512::loops<T>());
-    }
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-        __builtin_cpu_supports("bmi2")) {
-      found.emplace_back("avx2", avx2::loops<T>());
-    }
-#endif
-    found.emplace_back("baseline", baseline::loops<T>());
-    return found;
-  }();
-  return supported;
-}
-
-template <typename T>
 Loops<T> find_loops(const std::string& instruction_set) {
-  std::string names;
-  for (const auto& [name, loops] : supported_loops<T>()) {
-    if (name == instruction_set) return loops;
-    names += " " + name;
-  }
-  throw std::invalid_argument("IOFM_CPU_ISA is '" + instruction_set + "'; this CPU has:" + names);
+  return with_isa(isa_named(instruction_set), [](auto isa) { return loops<isa(), T>(); });
 }
 
 // Copies the columns that both matrices have.
@@ -200,7 +161,7 @@ int64_t run_backward(const Problem& problem, void* memory, const void* grad_scor
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const auto& supported : supported_loops<float>()) names.push_back(supported.first);
+  for (const auto& supported : supported_isas()) names.push_back(supported.first);
   return names;
 }
 

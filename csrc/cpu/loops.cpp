@@ -44,9 +44,7 @@ T scale_and_dot(T* target, const T* source, T scale, const T* weight, int count)
 
 }  // namespace
 
-namespace IOFM_ISA {
-
-template <typename T>
+template <Isa kIsa, typename T>
 Loops<T> loops() {
   return {kLanes<T>,
           list_slots,
@@ -63,8 +61,7 @@ Loops<T> loops() {
           scale_and_dot<T>};
 }
 
-template Loops<float> loops();
-template Loops<double> loops();
+template Loops<float> loops<Isa::IOFM_ISA, float>();
+template Loops<double> loops<Isa::IOFM_ISA, double>();
 
-}  // namespace IOFM_ISA
 }  // namespace iofm::cpu

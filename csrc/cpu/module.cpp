@@ -7,6 +7,7 @@
 #include "cpu/optim.h"
 #include "cpu/pages.h"
 #include "cpu/state.h"
+#include "cpu/sums/sums.h"
 
 namespace py = pybind11;
 using namespace iofm;
@@ -58,4 +59,5 @@ PYBIND11_MODULE(_iofm_cpu, module) {
     cpu::prefer_huge_pages(reinterpret_cast<void*>(memory), bytes);
   });
   bind_optimizers(module);
+  bind_sums(module);
 }

@@ -1,16 +1,20 @@
-// Finds the distinct rows of a sparse gradient, in time that follows its entries alone.
+// Finds the distinct rows of a sparse gradient, and the entries that name each.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <limits>
+#include <numeric>
 #include <stdexcept>
 #include <vector>
+
+#include "cpu/distinct_rows.h"
 
 namespace iofm::optim {
 
 struct RowGroups {
-  std::vector<int64_t> rows;     // distinct, in order of first appearance
+  std::vector<int64_t> rows;     // distinct and ascending
   std::vector<int32_t> starts;   // rows[i] is named by entries[starts[i] .. starts[i + 1])
   std::vector<int32_t> entries;  // ascending within a row, so that sums have one fixed order
 
@@ -18,25 +22,26 @@ struct RowGroups {
   void find(const int64_t* index, int64_t count, int64_t table_rows, bool with_entries) {
     if (count > std::numeric_limits<int32_t>::max())
       throw std::invalid_argument("a sparse gradient may hold at most 2^31 - 1 entries");
-    int bits = 4;
-    while ((int64_t{1} << bits) < count + count / 2) ++bits;
-    const int64_t capacity = int64_t{1} << bits;
-    const bool direct = table_rows <= capacity;  // a small table is its own hash table
-    std::vector<int32_t> slots(std::min(table_rows, capacity), -1), group_of(count, -1);
-    rows.clear();
-    for (int64_t entry = 0; entry < count; ++entry) {
-      const int64_t row = index[entry];
-      if (row < 0 || row >= table_rows) continue;
-      uint64_t slot = direct ? row : (uint64_t(row) * 0x9E3779B97F4A7C15u) >> (64 - bits);
-      while (!direct && slots[slot] >= 0 && rows[slots[slot]] != row)
-        slot = (slot + 1) & (capacity - 1);
-      if (slots[slot] < 0) {
-        slots[slot] = int32_t(rows.size());
-        rows.push_back(row);
-      }
-      group_of[entry] = slots[slot];
+    const int64_t* end = index + count;
+    if (count && index[0] >= 0 && end[-1] < table_rows &&
+        std::adjacent_find(index, end, std::greater_equal<>()) == end) {
+      rows.assign(index, end);
+      starts.resize(count + 1);
+      std::iota(starts.begin(), starts.end(), 0);
+      return entries.assign(starts.begin(), starts.end() - 1);
     }
-    if (with_entries) list_entries(group_of);
+    const auto is_inside = [table_rows](int64_t row) {
+      return uint64_t(row) < uint64_t(table_rows);
+    };
+    cpu::DistinctRows distinct(table_rows);
+    for (const int64_t* row = index; row < end; ++row)
+      if (is_inside(*row)) distinct.add(*row);
+    rows = distinct.list();
+    if (!with_entries) return;
+    std::vector<int32_t> group_of(count);
+    std::transform(index, end, group_of.begin(),
+                   [&](int64_t row) { return is_inside(row) ? distinct.rank(row) : -1; });
+    list_entries(group_of);
   }
 
  private:

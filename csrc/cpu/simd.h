@@ -69,6 +69,10 @@ template <typename T>
 inline Vec<T> load_first(const T* source, int count) {
 #ifdef __AVX512F__
   if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1 << count) - 1, source);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    return _mm256_maskload_ps(source, __m256i(Vec<T, int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < count));
+  }
 #endif
   Vec<T> vector{};
   IOFM_UNROLL for (int lane = 0; lane < kLanes<T> - 1; ++lane) {

@@ -12,6 +12,8 @@
 
 #include <cstdint>
 
+#include "cpu/isa.h"
+
 namespace iofm::cpu {
 
 // Items go through the attention network in packs, and one uint16_t holds a pack's ReLU bits at
@@ -138,5 +140,8 @@ struct Loops {
   // Writes target = scale * source, and returns the dot product of source and weight.
   T (*scale_and_dot)(T* target, const T* source, T scale, const T* weight, int count);
 };
+
+template <Isa kIsa, typename T>
+Loops<T> loops();
 
 }  // namespace iofm::cpu

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from iofm_ext.models.fields import Features, Fields, TableRows
 from iofm_ext.models.layers import MLP
+from iofm_ext.models.listed import Listed
 from iofm_ext.models.options import checked
 from iofm_ext.models.tables import check_tables_fit, grown_table, new_table
 from iofm_ext.ops.backends import fuses_on_gpu
@@ -220,6 +221,8 @@ class Model(nn.Module):
 
                 linear = getattr(self, "linear", None)
                 return Gathered(self.fields, ids, values, shared, tables, linear, self.bias)
+        if Listed.takes(self.fields, ids, values, self.bias):
+            return Listed(self.fields, ids, values, self.bias.dtype)
         return self.fields(ids, values, self.bias.dtype)
 
     def _linear_score(self, features: Features) -> Tensor:

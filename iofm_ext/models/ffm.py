@@ -8,7 +8,8 @@ from torch import Tensor
 from iofm_ext.models.base import Model, Terms
 from iofm_ext.models.fields import Features
 from iofm_ext.models.layers import upper_triangle
-from iofm_ext.models.quadratic import field_aware_sum
+from iofm_ext.models.listed import score_sums
+from iofm_ext.ops.sums import Pairs
 
 
 class FFM(Model):
@@ -24,13 +25,10 @@ class FFM(Model):
         self._configure(embed_dim=embed_dim)
         self._add_tables(embedding=len(self.field_dims) * embed_dim, linear=1)
 
-    def _vectors(self, features: Features) -> Tensor:
-        return features.embed(self.embedding).unflatten(2, (len(self.field_dims), -1))
-
     def _score(self, features: Features) -> Tensor:
-        return self._linear_score(features) + field_aware_sum(self._vectors(features))
+        return score_sums(features, Pairs.FIELD_AWARE, self.bias, self.linear, self.embedding)[0]
 
     def _terms(self, features: Features) -> Terms:
-        vectors = self._vectors(features)
+        vectors = features.embed(self.embedding).unflatten(2, (len(self.field_dims), -1))
         pairs = upper_triangle((vectors * vectors.transpose(1, 2)).sum(3))
         return self._linear_terms(features, pairs=pairs)

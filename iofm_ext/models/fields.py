@@ -177,6 +177,7 @@ class Fields(nn.Module):
     ) -> None:
         super().__init__()
         self.count = None if fieldless else len(field_dims)
+        self.sizes = tuple(field_dims)
         self.dropout = dropout
         owners = list(range(len(field_dims)) if table_of is None else table_of)
         if len(owners) != len(field_dims) or not all(
@@ -202,6 +203,11 @@ class Fields(nn.Module):
 
     def forward(self, ids: Tensor, values: Tensor | None, dtype: torch.dtype) -> TableRows:
         """Of arguments that `check_arguments` has passed."""
+        return self.rows_of(ids, values, dtype, self.kept(ids))
+
+    def rows_of(
+        self, ids: Tensor, values: Tensor | None, dtype: torch.dtype, kept: Tensor | None
+    ) -> TableRows:
         dims, offsets = self.dims, self.offsets
         if ids.dim() == 3:
             dims, offsets = dims.unsqueeze(1), offsets.unsqueeze(1)
@@ -220,7 +226,7 @@ class Fields(nn.Module):
 
         present = ids >= 0 if any_absent else None
         rows = (ids.clamp(min=0) if any_absent else ids) + offsets
-        if (kept := self.kept(ids)) is not None:
+        if kept is not None:
             kept = kept if ids.dim() == 2 else kept.unsqueeze(2).expand_as(ids)
             present = kept if present is None else present & kept
         if values is not None:

@@ -8,6 +8,8 @@ from torch import Tensor
 from iofm_ext.models.base import Model, Terms
 from iofm_ext.models.fields import Features
 from iofm_ext.models.layers import BiInteraction, inner_products
+from iofm_ext.models.listed import score_sums
+from iofm_ext.ops.sums import Pairs
 
 
 class FM(Model):
@@ -31,7 +33,8 @@ class FM(Model):
         self.pool = BiInteraction(embed_dim, batch_norm, dropout)
 
     def _score(self, features: Features) -> Tensor:
-        return self._linear_score(features) + self.pool(features.embed(self.embedding)).sum(1)
+        linear, pooled = score_sums(features, Pairs.POOLED, self.bias, self.linear, self.embedding)
+        return linear + self.pool(pooled).sum(1)
 
     def _terms(self, features: Features) -> Terms:
         embeddings = features.embed(self.embedding)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from iofm_ext.models.quadratic import bi_interaction
 from iofm_ext.models.tables import check_fits
 
 _HAS_WIDE_ONEDNN = (
@@ -48,7 +47,7 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class BiInteraction(nn.Module):
-    """The pooled vector of FM and NFM, then batch norm and dropout (He and Chua 2017)."""
+    """Batch norm and dropout on the pooled vector of FM and NFM (He and Chua 2017)."""
 
     def __init__(self, embed_dim: int, batch_norm: bool, dropout: float) -> None:
         super().__init__()
@@ -56,8 +55,7 @@ class BiInteraction(nn.Module):
         self.norm = BatchNorm(embed_dim, eps=1e-3) if batch_norm else None
         self.dropout = dropout
 
-    def forward(self, embeddings: Tensor) -> Tensor:
-        pooled = bi_interaction(embeddings)
+    def forward(self, pooled: Tensor) -> Tensor:
         if self.norm is not None:
             pooled = self.norm(pooled)
         return F.dropout(pooled, self.dropout) if self.dropout and self.training else pooled

@@ -8,6 +8,8 @@ from torch import Tensor
 from iofm_ext.models.base import Model, Terms
 from iofm_ext.models.fields import Features
 from iofm_ext.models.layers import BiInteraction
+from iofm_ext.models.listed import score_sums
+from iofm_ext.ops.sums import Pairs
 
 
 class NFM(Model):
@@ -35,11 +37,13 @@ class NFM(Model):
         self._add_mlp(embed_dim, hidden, batch_norm, mlp_dropout)
         self.pool = BiInteraction(embed_dim, batch_norm, dropout)
 
-    def _deep(self, features: Features) -> Tensor:
-        return self.mlp(self.pool(features.embed(self.embedding)))
+    def _parts(self, features: Features) -> tuple[Tensor, Tensor]:
+        linear, pooled = score_sums(features, Pairs.POOLED, self.bias, self.linear, self.embedding)
+        return linear, self.mlp(self.pool(pooled))
 
     def _score(self, features: Features) -> Tensor:
-        return self._linear_score(features) + self._deep(features)
+        linear, deep = self._parts(features)
+        return linear + deep
 
     def _terms(self, features: Features) -> Terms:
-        return self._linear_terms(features, deep=self._deep(features))
+        return self._linear_terms(features, deep=self._parts(features)[1])

@@ -105,3 +105,14 @@ def fuses_on_gpu(*tensors: Tensor) -> bool:
         and all(tensor.dtype is torch.float32 for tensor in tensors)
         and has_step_kernels(tensors[0].device)
     )
+
+
+def fuses_on_cpu(first: Tensor, *others: Tensor | None) -> bool:
+    """The same for a C++ kernel, which computes in the dtype of the first tensor."""
+    tensors = (first, *others)
+    return (
+        first.is_cpu
+        and not (is_traced(tensors) or has_tangents(tensors))
+        and first.dtype in (torch.float32, torch.float64)
+        and has_step_kernels(first.device)
+    )

@@ -25,7 +25,7 @@ def _is_readable(tensor: Tensor) -> bool:
     return address > 0 and address % 16 == 0 and tensor.is_contiguous() and not tensor.is_neg()
 
 
-def _readable(tensor: Tensor) -> Tensor:
+def readable(tensor: Tensor) -> Tensor:
     return tensor if _is_readable(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
@@ -33,7 +33,7 @@ def laid_out(problem: Problem) -> Problem:
     tensors: Any = problem[:TENSOR_FIELDS]
     for tensor in tensors:
         if tensor is not None and not _is_readable(tensor):
-            tensors = [None if tensor is None else _readable(tensor) for tensor in tensors]
+            tensors = [None if tensor is None else readable(tensor) for tensor in tensors]
             return Problem(*tensors, *problem[TENSOR_FIELDS:])
     return problem
 
@@ -73,7 +73,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     problem = laid_out(problem)
     if _has_pairs(problem):
-        gradients = kernel.backward(problem, _readable(state), _readable(grad_scores))
+        gradients = kernel.backward(problem, readable(state), readable(grad_scores))
     else:
         gradients = Gradients(*(gradient.zero_() for gradient in empty_gradients(problem)[:6]))
     return input_gradients(problem, gradients, sparse)

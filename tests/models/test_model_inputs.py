@@ -169,7 +169,7 @@ def test_much_padding_changes_no_score_and_no_gradient(name):
 
 
 def test_much_padding_is_not_read():
-    model = FM(DIMS, sparse=True)
+    model = small_model("deepfm", sparse=True)
     ids = torch.nn.functional.pad(random_ids(4, slots=(1,)), (0, 30), value=-1)
     model(ids).sum().backward()
     assert len(model.embedding.weight.grad._values()) == (ids >= 0).sum()
