@@ -4,8 +4,7 @@
 // packing, neither k nor t is padded, and a comparison yields a pack's ReLU bits.
 #pragma once
 
-#include "cpu/simd.h"
-#include "cpu/work.h"
+#include "cpu/bfloat16.h"
 
 namespace iofm::cpu {
 namespace {
@@ -24,8 +23,12 @@ template <typename T, int kPacks, int kUnits>
 inline void apply_units(const Network<T>& network, const T* columns, int unit, Vec<T>* logits,
                         uint16_t* bits) {
   constexpr int kPackVectors = ForwardTiling<T>::kPackVectors, kVectors = kPacks * kPackVectors;
-  const int64_t width = network.width, embed = network.embed;
-  const T* weight = network.weight + unit * width;
+  constexpr int kColumnsInLane = kBFloat16Products ? 2 : 1;
+  const int64_t width = network.width / kColumnsInLane,
+                embed = ceil_div(network.embed, kColumnsInLane);
+  const T* weight =
+      (kBFloat16Products ? reinterpret_cast<const T*>(network.narrow_weight) : network.weight) +
+      unit * width;
   Vec<T> sums[kUnits][kVectors] = {};
   int64_t column = 0;
   do {
@@ -33,7 +36,9 @@ inline void apply_units(const Network<T>& network, const T* columns, int unit, V
     IOFM_UNROLL for (int v = 0; v < kVectors; ++v) inputs[v] = load(columns + v * kLanes<T>);
     IOFM_UNROLL for (int u = 0; u < kUnits; ++u) {
       const T factor = weight[u * width + column];
-      IOFM_UNROLL for (int v = 0; v < kVectors; ++v) sums[u][v] += factor * inputs[v];
+      IOFM_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[u][v] = multiply_add(sums[u][v], factor, inputs[v]);
+      }
     }
     columns += ForwardTiling<T>::kItems;
   } while (++column < embed);
@@ -58,7 +63,7 @@ inline void apply_units(const Network<T>& network, const T* columns, int unit, V
 }
 
 // z of whole packs, with their bits unless `bits` is null. form(start, count) must put X of that
-// range into `columns`, as [k, ForwardTiling::kItems].
+// range into `columns` with `store_columns`, as [k, ForwardTiling::kItems].
 template <typename T, typename Form>
 IOFM_ALWAYS_INLINE inline void apply_network(const Network<T>& network, int packs, Form& form,
                                              const T* columns, T* logits, uint16_t* bits) {

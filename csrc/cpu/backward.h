@@ -6,6 +6,7 @@
 // both matrix products have a 0/1 operand. Lanes run along k.
 #pragma once
 
+#include "cpu/bfloat16.h"
 #include "cpu/bit_product.h"
 #include "cpu/buckets.h"
 #include "cpu/keep.h"
@@ -81,10 +82,18 @@ void differentiate_network(const Network<T>& network, const Items<T>& items,
                                stride};
   const BitProduct<T> to_items{workspace.item_picks, network.weight,    network.projection, hidden,
                                network.width,        workspace.by_item, items.count,        stride};
-  for_each_chunk<kSliceVectors>(network.width / kLanes<T>, [&](auto vectors, int vector) {
-    multiply_slice<T, decltype(vectors)::value>(to_units, vector * kLanes<T>, false);
-    multiply_slice<T, decltype(vectors)::value>(to_items, vector * kLanes<T>, true);
-  });
+  int column = 0;
+  if constexpr (kBFloat16Products) {
+    for (; column + kCoarseColumns <= network.width; column += kCoarseColumns) {
+      multiply_slice_coarsely<kCoarseColumns / 2 / kLanes<T>>(to_units, column, false);
+      multiply_slice_coarsely<kCoarseColumns / 2 / kLanes<T>>(to_items, column, true);
+    }
+  }
+  for_each_chunk<kSliceVectors>(
+      (network.width - column) / kLanes<T>, [&](auto vectors, int vector) {
+        multiply_slice<T, decltype(vectors)::value>(to_units, column + vector * kLanes<T>, false);
+        multiply_slice<T, decltype(vectors)::value>(to_items, column + vector * kLanes<T>, true);
+      });
 }
 
 // Where M @ (h W) comes from.

@@ -35,14 +35,14 @@ class BackwardWorker : Worker<T> {
     workspace_.grad_output_aware = workspace_.grad_input_aware + per_pair;
     workspace_.gated_inputs = workspace_.grad_output_aware + per_pair;
     earlier_sums_ = arena.take<T>(sum_count_);
-    if (network.width != network.embed) {
+    if (call.row_bytes() != network.width * int64_t(sizeof(T))) {
       padded_grad_rows_ = arena.take<T>(most_rows * network.width);
     }
   }
 
   // Writes the gradients of the tiles' rows one after another and, in the table form, which table
   // row each belongs to. Returns their number.
-  int64_t run(int64_t first_tile, int64_t end_tile, T* grad_rows, int64_t* table_rows) {
+  int64_t run(int64_t first_tile, int64_t end_tile, char* grad_rows, int64_t* table_rows) {
     const Network<T>& network = call_.network;
     T* sums = workspace_.grad_input_aware;
     std::fill_n(sums, sum_count_, T(0));
@@ -53,7 +53,7 @@ class BackwardWorker : Worker<T> {
     const int64_t chain_tiles = ceil_div(chain_slots, call_.tile_slots());
     int64_t rows = 0;
     for (int64_t tile = first_tile, chains = 0; tile < end_tile; ++tile) {
-      differentiate(tile, grad_rows + rows * network.embed,
+      differentiate(tile, grad_rows + rows * call_.row_bytes(),
                     table_rows ? table_rows + rows : nullptr);
       rows += tile_.row_count();
       if (tile + 1 == end_tile) {
@@ -71,7 +71,7 @@ class BackwardWorker : Worker<T> {
   const Workspace<T>& sums() const { return workspace_; }
 
  private:
-  void differentiate(int64_t tile, T* grad_rows, int64_t* table_rows) {
+  void differentiate(int64_t tile, void* grad_rows, int64_t* table_rows) {
     const int pairs = call_.problem.pairs;
     const int64_t first_sample = tile * call_.plan.tile_samples;
     const int samples = this->load(first_sample);
@@ -85,7 +85,7 @@ class BackwardWorker : Worker<T> {
               T(0));
     call_.loops.differentiate_attention(call_.network, pairs, samples_, attention, pair_scores,
                                         by_sample_, slot_logits_, slot_scores_);
-    T* sums = padded_grad_rows_ ? padded_grad_rows_ : grad_rows;
+    T* sums = padded_grad_rows_ ? padded_grad_rows_ : static_cast<T*>(grad_rows);
     const int rows = tile_.row_count(), width = call_.network.width;
     std::fill_n(sums, rows * width, T(0));
     for (int row = 0; row < rows; ++row) grad_rows_[row] = sums + row * width;
@@ -156,14 +156,19 @@ class BackwardWorker : Worker<T> {
         });
   }
 
-  void finish_rows(T* grad_rows, int64_t* table_rows) const {
+  void finish_rows(void* grad_rows, int64_t* table_rows) const {
     const Problem& problem = call_.problem;
     const int embed = problem.embed;
     for (int row = 0; table_rows && row < tile_.row_count(); ++row) {
       table_rows[row] = std::min(tile_.table_rows()[row], problem.table_rows - 1);
     }
-    if (!padded_grad_rows_ && !problem.values) return;
-    call_.loops.scale_rows(grad_rows_, tile_.values(), tile_.row_count(), embed, grad_rows, embed);
+    if (problem.dtype == DType::kBFloat16) {
+      call_.loops.narrow_rows(padded_grad_rows_, tile_.row_count(), call_.network.width,
+                              static_cast<BFloat16*>(grad_rows), embed);
+    } else if (padded_grad_rows_ || problem.values) {
+      call_.loops.scale_rows(grad_rows_, tile_.values(), tile_.row_count(), embed,
+                             static_cast<T*>(grad_rows), embed);
+    }
   }
 
   const State<T> state_;

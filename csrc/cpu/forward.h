@@ -26,7 +26,10 @@ inline void form_products(const Network<T>& network, const Items<T>& items, cons
     int column = 0;
     do {
       Vec<T> product = load(first + column) * load(second + column);
-      if (kLogits) store(by_item + lane * stride + column, product * load(input_aware + column));
+      if (kLogits) {
+        store(by_item + lane * stride + column,
+              as_network_input(product) * load(input_aware + column));
+      }
       if (kDropout) product = keeper.keep(key, column, product);
       if (kScores) sum += product * load(output_aware + column);
     } while ((column += kStep) < width);
@@ -46,8 +49,8 @@ inline void form_products(const Network<T>& network, const Items<T>& items, cons
     Vec<T> block[kStep];
     IOFM_UNROLL for (int i = 0; i < kStep; ++i) block[i] = load(by_item + i * stride + column);
     transpose<T>(block);
-    IOFM_UNROLL for (int i = 0; i < kStep; ++i) {
-      store(columns + (column + i) * ForwardTiling<T>::kItems, block[i]);
+    IOFM_UNROLL for (int i = 0; i < kStep; i += 2) {
+      store_columns(columns, ForwardTiling<T>::kItems, column + i, block[i], block[i + 1]);
     }
   }
 }

@@ -14,8 +14,16 @@ namespace iofm::cpu {
 namespace {
 
 template <typename T>
-Loops<T> find_loops(const std::string& instruction_set) {
-  return with_isa(isa_named(instruction_set), [](auto isa) { return loops<isa(), T>(); });
+Loops<T> find_loops([[maybe_unused]] DType dtype, const std::string& instruction_set) {
+  const Isa named = isa_named(instruction_set);
+#ifdef IOFM_AVX512_BF16
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::kBFloat16 && named == Isa::avx512 && __builtin_cpu_supports("avx512bf16")) {
+      return loops<Isa::avx512_bf16, T>();
+    }
+  }
+#endif
+  return with_isa(named, [](auto isa) { return loops<isa(), T>(); });
 }
 
 // Copies the columns that both matrices have.
@@ -42,7 +50,13 @@ template <typename T>
 Call<T> prepare(const Problem& problem, Plan plan, const Loops<T>& loops, int threads,
                 Arena& arena) {
   const int embed = problem.embed, width = round_up(embed, loops.lanes);
-  const int units = group_units(problem, threads);
+  const int units = group_units(problem, loops.bfloat16_products, threads);
+  const T* weight = padded<T>(problem.weight, problem.hidden, embed, width, arena);
+  BFloat16* narrow_weight = nullptr;
+  if (loops.bfloat16_products) {
+    narrow_weight = arena.take<BFloat16>(problem.hidden * width);
+    loops.narrow_rows(weight, problem.hidden, width, narrow_weight, width);
+  }
   const Network<T> network{embed,
                            width,
                            width % 64 ? width : width + int(64 / sizeof(T)),
@@ -53,7 +67,8 @@ Call<T> prepare(const Problem& problem, Plan plan, const Loops<T>& loops, int th
                            units,
                            padded<T>(problem.input_aware, problem.pairs, embed, width, arena),
                            padded<T>(problem.output_aware, problem.pairs, embed, width, arena),
-                           padded<T>(problem.weight, problem.hidden, embed, width, arena),
+                           weight,
+                           narrow_weight,
                            static_cast<const T*>(problem.bias),
                            static_cast<const T*>(problem.projection),
                            T(1 / problem.temperature),
@@ -70,7 +85,7 @@ void run_forward(const Problem& problem, const Outputs& outputs, const std::stri
                  int threads) {
   Arena arena;
   const int useful = useful_threads(problem, threads);
-  const Loops<T> loops = find_loops<T>(instruction_set);
+  const Loops<T> loops = find_loops<T>(problem.dtype, instruction_set);
   const Plan plan = choose_plan<T>(problem, loops, useful, arena);
   const Call<T> call = prepare<T>(problem, plan, loops, useful, arena);
   if (outputs.state) *State<T>(outputs.state, problem).plan = plan;
@@ -126,14 +141,14 @@ int64_t run_backward(const Problem& problem, void* memory, const void* grad_scor
   const State<T> state(memory, problem);
   if (state.plan->tile_samples < 1) throw std::invalid_argument("state was not written by forward");
   const int useful = useful_threads(problem, threads);
-  const Call<T> call =
-      prepare<T>(problem, *state.plan, find_loops<T>(instruction_set), useful, arena);
+  const Call<T> call = prepare<T>(problem, *state.plan,
+                                  find_loops<T>(problem.dtype, instruction_set), useful, arena);
   const int parts = int(std::min<int64_t>(useful, call.tiles()));
   std::deque<BackwardWorker<T>> workers;
   for (int part = 0; part < parts; ++part) {
     workers.emplace_back(call, state, static_cast<const T*>(grad_scores), arena);
   }
-  T* grad_rows = static_cast<T*>(gradients.embeddings);
+  char* grad_rows = static_cast<char*>(gradients.embeddings);
   const auto first_tile = [&](int part) { return share_start(call.tiles(), part, parts); };
   const auto first_row = [&](int part) {
     return first_tile(part) * call.plan.tile_samples * problem.fields;
@@ -141,7 +156,7 @@ int64_t run_backward(const Problem& problem, void* memory, const void* grad_scor
   std::vector<int64_t> row_counts(parts);
   run_parts(parts, threads, [&](int part) {
     row_counts[part] = workers[part].run(first_tile(part), first_tile(part + 1),
-                                         grad_rows + first_row(part) * problem.embed,
+                                         grad_rows + first_row(part) * call.row_bytes(),
                                          table_rows ? table_rows + first_row(part) : nullptr);
   });
   run_parts(parts, threads, [&](int part) { finish_parameters(call, workers, part, gradients); });
@@ -151,8 +166,9 @@ int64_t run_backward(const Problem& problem, void* memory, const void* grad_scor
     if (rows == first_row(part)) continue;  // else merged table rows left a gap to close
     std::memmove(table_rows + rows, table_rows + first_row(part),
                  row_counts[part] * sizeof(int64_t));
-    std::memmove(grad_rows + rows * problem.embed, grad_rows + first_row(part) * problem.embed,
-                 row_counts[part] * problem.embed * sizeof(T));
+    std::memmove(grad_rows + rows * call.row_bytes(),
+                 grad_rows + first_row(part) * call.row_bytes(),
+                 row_counts[part] * call.row_bytes());
   }
   return rows;
 }

@@ -1,4 +1,5 @@
-// The fused interaction on a CPU, for float32 and float64.
+// The fused interaction on a CPU, for float32 and float64. The dense form also takes bfloat16, as
+// the type of the embeddings and their gradient alone: all other numbers are then float32.
 #pragma once
 
 #include <string>

@@ -46,22 +46,19 @@ T scale_and_dot(T* target, const T* source, T scale, const T* weight, int count)
 
 template <Isa kIsa, typename T>
 Loops<T> loops() {
-  return {kLanes<T>,
-          list_slots,
-          score_items<T>,
-          score_panel<T>,
-          differentiate_items<T>,
-          start_buckets<T>,
-          empty_buckets<T>,
-          attend<T>,
-          differentiate_attention<T>,
-          fill<T>,
-          add<T>,
-          scale_rows<T>,
-          scale_and_dot<T>};
+  return {kLanes<T>,        kBFloat16Products,
+          list_slots,       score_items<T>,
+          score_panel<T>,   differentiate_items<T>,
+          start_buckets<T>, empty_buckets<T>,
+          attend<T>,        differentiate_attention<T>,
+          fill<T>,          add<T>,
+          scale_rows<T>,    widen_rows<T>,
+          narrow_rows<T>,   scale_and_dot<T>};
 }
 
 template Loops<float> loops<Isa::IOFM_ISA, float>();
+#ifndef __AVX512BF16__
 template Loops<double> loops<Isa::IOFM_ISA, double>();
+#endif
 
 }  // namespace iofm::cpu

@@ -60,10 +60,14 @@ IOFM_ALWAYS_INLINE inline Vec<T> form_strip(const Network<T>& network, const Pan
   const T* output_aware = network.output_aware + at.pair * network.width;
   Vec<T> sums[4] = {};
   for_each_chunk<2>(ceil_div(network.embed, 2), [&](auto couples, int couple) IOFM_ALWAYS_INLINE {
+    Vec<T> even;
     IOFM_UNROLL for (int c = 0; c < 2 * decltype(couples)::value; ++c) {
       const int64_t column = 2 * couple + c;
       Vec<T> product = load(first + column * kLanes<T>) * load(second + column * kLanes<T>);
-      if (kLogits) store(inputs + column * ForwardTiling<T>::kItems, product * input_aware[column]);
+      const Vec<T> input = as_network_input(product) * input_aware[column];
+      if (c % 2 == 0) even = input;
+      if (kLogits && c % 2)
+        store_columns(inputs, ForwardTiling<T>::kItems, column - 1, even, input);
       if (kDropout) {
         product = keep_samples(network, panel.sample_keys + at.sample, at.pair, couple + c / 2,
                                c % 2, product);

@@ -41,17 +41,19 @@ inline int group_slots(const Problem& problem, int tile_samples) {
 
 // Enough items for backward's tables of W to pay, or as many as the first-level cache holds.
 inline int block_items(const Problem& problem) {
-  const int items = std::max(2 * problem.hidden, 4096 / problem.embed);
+  const int for_each_unit = problem.dtype == DType::kBFloat16 ? 4 : 2;  // whose tables cost more
+  const int items = std::max(for_each_unit * problem.hidden, 4096 / problem.embed);
   return round_up(std::clamp(items, 64, 512), kChunkRows);
 }
 
 // The hidden units in each group of backward's buckets, or 0 where the tables of bit_product.h cost
 // less. Larger groups take fewer visits for each item, and longer to set up and to empty.
-inline int group_units(const Problem& problem, int threads) {
+inline int group_units(const Problem& problem, bool bfloat16_products, int threads) {
   constexpr int kMostHidden = 64, kMostNumbers = 1 << 18;  // more would miss the second-level cache
   const double items = double(problem.batch) * problem.pairs / threads;
   int best = 0;
-  double least = items * (8 + 0.5 * problem.hidden) + 8 * problem.hidden;
+  const double unit_cycles = bfloat16_products && problem.embed >= kCoarseColumns ? 0.25 : 0.5;
+  double least = items * (8 + unit_cycles * problem.hidden) + 8 * problem.hidden;
   for (int units = 1; units <= kMostGroupUnits && problem.hidden <= kMostHidden; ++units) {
     const int groups = ceil_div(problem.hidden, units);
     const double cycles = groups * (4.5 * items + (6 << units));

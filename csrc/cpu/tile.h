@@ -42,7 +42,8 @@ class Tile {
     row_of_ = arena.take<int32_t>(most_rows);
     table_rows_ = arena.take<int64_t>(most_rows);
     values_ = problem.values ? arena.take<T>(most_rows) : nullptr;
-    const bool copies = problem.values || width != problem.embed;
+    const bool copies =
+        problem.values || width != problem.embed || problem.dtype == DType::kBFloat16;
     copied_rows_ = copies ? arena.take<T>(int64_t(most_rows) * width) : nullptr;
     nan_row_ = arena.take<T>(width);
     std::fill_n(nan_row_, width, std::numeric_limits<T>::quiet_NaN());
@@ -93,15 +94,20 @@ class Tile {
   }
 
  private:
+  template <typename Number>
+  const Number* dense_rows() const {
+    return static_cast<const Number*>(problem_.embeddings) +
+           first_sample_ * problem_.fields * problem_.embed;
+  }
+
   // Dense rows are numbered as they lie in [B, m], absent ones too.
   void find_dense_rows() {
     const int fields = problem_.fields, samples = samples_, embed = problem_.embed;
     const uint8_t* mask = problem_.mask ? problem_.mask + first_sample_ * fields : nullptr;
-    const T* source = static_cast<const T*>(problem_.embeddings) + first_sample_ * fields * embed;
     row_count_ = samples * fields;
-    for (int row = 0; row < row_count_; ++row, source += embed) {
-      rows_[row] = source;
-      prefetch(mask && !mask[row] ? nan_row_ : source, embed);
+    for (int row = 0; problem_.dtype != DType::kBFloat16 && row < row_count_; ++row) {
+      rows_[row] = dense_rows<T>() + row * embed;
+      prefetch(mask && !mask[row] ? nan_row_ : rows_[row], embed);
     }
     present_count_ = 0;
     for (int field = 0; field < fields; ++field) {
@@ -170,7 +176,12 @@ class Tile {
   }
 
   void copy_rows() {
-    loops_.scale_rows(rows_, values_, row_count_, problem_.embed, copied_rows_, width_);
+    if (problem_.dtype == DType::kBFloat16) {
+      prefetch(dense_rows<BFloat16>(), row_count_ * problem_.embed);
+      loops_.widen_rows(dense_rows<BFloat16>(), row_count_, problem_.embed, copied_rows_, width_);
+    } else {
+      loops_.scale_rows(rows_, values_, row_count_, problem_.embed, copied_rows_, width_);
+    }
     for (int row = 0; row < row_count_; ++row) rows_[row] = copied_rows_ + int64_t(row) * width_;
   }
 

@@ -22,12 +22,15 @@ constexpr int kPack = 16;
 constexpr int kMaxPacksAtOnce = 3;
 // Backward multiplies by the bits in chunks of this many source rows; see bit_product.h.
 constexpr int kChunkRows = 32;
+constexpr int kCoarseColumns = 64;  // at a time, for bfloat16
 // Or it sorts items into buckets, by the bits of a group of hidden units; see buckets.h.
 constexpr int kMostGroupUnits = 8;
 constexpr int kBucketBlockItems = 1024;
 constexpr int kWidestSlice = 64;  // columns, on any instruction set
 // In place of a row's number.
 constexpr int kAbsent = -1;
+
+using BFloat16 = uint16_t;  // the upper half of a float
 
 template <typename Int>
 static constexpr Int ceil_div(Int value, int64_t divisor) {
@@ -59,6 +62,7 @@ struct Network {
   const T* input_aware;
   const T* output_aware;
   const T* weight;
+  const BFloat16* narrow_weight;  // only with Loops::bfloat16_products
   const T* bias;
   const T* projection;
   T inverse_temperature;
@@ -107,6 +111,7 @@ struct Workspace {
 template <typename T>
 struct Loops {
   int lanes;
+  bool bfloat16_products;  // see bfloat16.h
   // Writes an item for each live slot of a pair, and returns their number. `with_dead` adds one for
   // each dead slot, with no row at all, for the other may hold a NaN. Reads and writes whole packs.
   int (*list_slots)(const int32_t* first_rows, const int32_t* second_rows, int pair, int samples,
@@ -137,6 +142,9 @@ struct Loops {
   // are of k, which may be in place, or padded to whole vectors.
   void (*scale_rows)(const T* const* rows, const T* scales, int count, int embed, T* target,
                      int target_width);
+  // Between rows of k bfloat16 numbers, and rows that are padded with zeros to `width`.
+  void (*widen_rows)(const BFloat16* source, int rows, int embed, T* target, int width);
+  void (*narrow_rows)(const T* source, int rows, int width, BFloat16* target, int embed);
   // Writes target = scale * source, and returns the dot product of source and weight.
   T (*scale_and_dot)(T* target, const T* source, T scale, const T* weight, int count);
 };

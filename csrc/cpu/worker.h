@@ -18,6 +18,9 @@ struct Call {
 
   int64_t tiles() const { return ceil_div(problem.batch, plan.tile_samples); }
   int tile_slots() const { return problem.pairs * plan.tile_samples; }
+  int64_t row_bytes() const {  // of the embeddings and their gradient
+    return problem.embed * (problem.dtype == DType::kBFloat16 ? sizeof(BFloat16) : sizeof(T));
+  }
   int64_t bit_words(int items) const {
     return int64_t(ceil_div(items, kPack)) * network.padded_hidden;
   }

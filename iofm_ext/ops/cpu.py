@@ -33,25 +33,29 @@ def state_bytes(problem: Problem) -> int:
 
 
 def _widened(problem: Problem) -> Problem:
-    """The kernel computes bfloat16 and float16 in float32."""
-    return Problem._make(
-        item.float() if isinstance(item, Tensor) and item.is_floating_point() else item
-        for item in problem
+    """The kernel takes 16-bit numbers as float32, but for dense embeddings of bfloat16."""
+    embeddings = problem.embeddings
+    if embeddings.dtype is not torch.bfloat16 or problem.index is not None:
+        embeddings = embeddings.float()
+    rest = (
+        x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in problem[1:]
     )
+    return Problem._make((embeddings, *rest))
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    if problem.embeddings.element_size() > 2:
-        _module.forward(native.pack(problem), outputs, instruction_set, torch.get_num_threads())
-        return
-    wide = outputs._replace(scores=torch.empty_like(outputs.scores, dtype=torch.float32))
-    forward(_widened(problem), wide)
-    outputs.scores.copy_(wide.scores)
+    scores = outputs.scores
+    if scores.element_size() == 2:
+        problem = _widened(problem)
+        outputs = outputs._replace(scores=torch.empty_like(scores, dtype=torch.float32))
+    _module.forward(native.pack(problem), outputs, instruction_set, torch.get_num_threads())
+    if outputs.scores is not scores:
+        scores.copy_(outputs.scores)
 
 
 def backward(problem: Problem, state: Tensor, grad_scores: Tensor) -> Gradients:
     if problem.embeddings.element_size() == 2:
-        return backward(_widened(problem), state, grad_scores.float())
+        problem, grad_scores = _widened(problem), grad_scores.float()
     gradients = native.empty_gradients(problem)
     rows = None if problem.index is None else problem.index.new_empty(problem.index.numel())
     threads = torch.get_num_threads()
