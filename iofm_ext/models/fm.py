@@ -33,7 +33,10 @@ class FM(Model):
         self.pool = BiInteraction(embed_dim, batch_norm, dropout)
 
     def _score(self, features: Features) -> Tensor:
-        linear, pooled = score_sums(features, Pairs.POOLED, self.bias, self.linear, self.embedding)
+        weights = self.bias, self.linear, self.embedding
+        if self.pool.norm is None and not (self.pool.dropout and self.pool.training):
+            return score_sums(features, Pairs.SUMMED, *weights)[0]
+        linear, pooled = score_sums(features, Pairs.POOLED, *weights)
         return linear + self.pool(pooled).sum(1)
 
     def _terms(self, features: Features) -> Terms:

@@ -31,6 +31,8 @@ def _plain_sums(
     embeddings = features.embed(table)
     if pairs is Pairs.POOLED:
         return scores, bi_interaction(embeddings)
+    if pairs is Pairs.SUMMED:
+        return (scores + bi_interaction(embeddings).sum(1),)
     return (scores + field_aware_sum(embeddings.unflatten(2, (embeddings.shape[1], -1))),)
 
 
@@ -67,7 +69,7 @@ class Listed:
             return plain()
         if table is not None and not self._reads(table, linear.sparse):
             return plain()
-        call = sums.Call(self._listed, len(self._batch[0]), pairs, linear.sparse, plain)
+        call = sums.Call(self._listed, self._batch[0].shape[0], pairs, linear.sparse, plain)
         return sums.table_sums(call, bias, linear.weight, None if table is None else table.weight)
 
     def _reads(self, table: nn.Embedding, sparse: bool) -> bool:

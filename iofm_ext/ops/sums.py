@@ -4,6 +4,7 @@ With e_i the sum of v x over the slots of field i:
 
     score  = w0 + sum w x
     pooled = sum over i < j of e_i * e_j                          Pairs.POOLED
+    score += sum over i < j of <e_i, e_j>                         Pairs.SUMMED
     score += sum over i < j of <e_i[block j], e_j[block i]>       Pairs.FIELD_AWARE
 
 A sparse gradient names each row once, in ascending order.
@@ -27,7 +28,8 @@ class Pairs(enum.IntEnum):
 
     NONE = 0
     POOLED = 1
-    FIELD_AWARE = 2
+    SUMMED = 2
+    FIELD_AWARE = 3
 
 
 class Call(NamedTuple):
@@ -68,16 +70,14 @@ def _machine() -> tuple[str, int]:
     return kernel.instruction_set, torch.get_num_threads()
 
 
-def _empty_pooled(call: Call, table: Tensor | None) -> Tensor | None:
-    if table is None or call.pairs is not Pairs.POOLED:
-        return None
-    return table.new_empty(call.batch, table.shape[1])
+def _empty_vectors(call: Call, table: Any, *wanted_for: Pairs) -> Tensor | None:
+    return table.new_empty(call.batch, table.shape[1]) if call.pairs in wanted_for else None
 
 
 def _forward(
     call: Call, bias: Tensor, linear: Tensor, table: Tensor | None, totals: Tensor | None
 ) -> tuple[Tensor, ...]:
-    scores, pooled = bias.new_empty(call.batch), _empty_pooled(call, table)
+    scores, pooled = bias.new_empty(call.batch), _empty_vectors(call, table, Pairs.POOLED)
     call.listed.forward(*_source(call, linear, table, totals), bias, scores, pooled, *_machine())
     return (scores,) if pooled is None else (scores, pooled)
 
@@ -87,7 +87,7 @@ class _TableSums(torch.autograd.Function):
     def forward(
         ctx: Any, call: Call, bias: Tensor, linear: Tensor, table: Tensor | None
     ) -> tuple[Tensor, ...]:
-        ctx.call, totals = call, _empty_pooled(call, table)
+        ctx.call, totals = call, _empty_vectors(call, table, Pairs.POOLED, Pairs.SUMMED)
         ctx.save_for_backward(bias, linear, table, totals)
         return _forward(call, bias, linear, table, totals)
 
@@ -96,7 +96,7 @@ class _TableSums(torch.autograd.Function):
         call, (bias, linear, table, totals) = ctx.call, ctx.saved_tensors
         if torch.is_grad_enabled() or backends.is_traced(upstream):
             return None, *_plain_gradients(call, (bias, linear, table), upstream)
-        count = call.listed.count_distinct() if call.sparse else len(linear)
+        count = call.listed.count_distinct() if call.sparse else linear.shape[0]
         rows = linear.new_empty(1, count, dtype=torch.int64) if call.sparse else None
         gradients = [linear.new_empty(count, 1), None]
         if table is not None:

@@ -28,7 +28,7 @@ def plain_results(model, *inputs):
 @pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("slots", [(), (3,)], ids=["single", "multi-valued"])
-@pytest.mark.parametrize("name", ["fm", "ffm"])
+@pytest.mark.parametrize("name", ["fm", "nfm", "ffm"])
 def test_every_width(monkeypatch, instruction_set, dtype, slots, name):
     monkeypatch.setattr(cpu, "instruction_set", instruction_set)
     ids, values = ragged_batch(20, NINE, slots)

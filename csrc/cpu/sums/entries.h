@@ -7,18 +7,27 @@
 namespace iofm::cpu {
 namespace {
 
-template <typename T>
-IOFM_ALWAYS_INLINE inline T value_of(const Entries<T>& entries, int entry) {
-  return entries.values ? entries.values[entry] : T(1);
-}
+// With kPlain, all values are 1 and no field has two entries: the usual case, in half the
+// instructions.
+template <typename T, bool kPlain>
+struct Reader : Entries<T> {
+  T value(int entry) const { return !kPlain && this->values ? this->values[entry] : T(1); }
 
-// The end of the entries that share a field with `entry`, in a sample whose entries end at `end`.
-template <typename T>
-IOFM_ALWAYS_INLINE inline int field_end(const Entries<T>& entries, int entry, int end) {
-  int next = entry + 1;
-  while (entries.multi_valued && next < end && entries.fields[next] == entries.fields[entry])
-    ++next;
-  return next;
+  // The end of the entries that share a field with `entry`, in a sample whose own end at `end`.
+  int field_end(int entry, int end) const {
+    int next = entry + 1;
+    while (!kPlain && this->multi_valued && next < end &&
+           this->fields[next] == this->fields[entry]) {
+      ++next;
+    }
+    return next;
+  }
+};
+
+template <typename T, typename Body>
+IOFM_ALWAYS_INLINE inline void with_reader(const Entries<T>& entries, Body body) {
+  entries.values || entries.multi_valued ? body(Reader<T, false>{entries})
+                                         : body(Reader<T, true>{entries});
 }
 
 template <typename T>
@@ -38,6 +47,7 @@ struct Columns {
   void write(T* row, Vec<T> vector) const {
     kWhole ? store(row + first, vector) : store_first(row + first, vector, count);
   }
+  void add(T* row, Vec<T> vector) const { write(row, read(row) + vector); }
 };
 
 template <typename T, typename Body>
@@ -45,6 +55,19 @@ IOFM_ALWAYS_INLINE inline void for_each_vector(int width, Body body) {
   int first = 0;
   for (; first + kLanes<T> <= width; first += kLanes<T>) body(Columns<T, true>{first, kLanes<T>});
   if (first < width) body(Columns<T, false>{first, width - first});
+}
+
+// A vector of the embedding of the field whose entries are [entry, end).
+template <typename T, typename Read, typename Part>
+IOFM_ALWAYS_INLINE inline Vec<T> embed_field(const Sums<T>& sums, const Read& entries, int entry,
+                                             int end, Part part) {
+  const auto term = [&](int64_t at) IOFM_ALWAYS_INLINE {
+    __builtin_prefetch(sums.row(at + kEntriesAhead) + part.first);
+    return entries.value(at) * part.read(sums.row(at));
+  };
+  Vec<T> embedding = term(entry);
+  while (++entry < end) embedding += term(entry);
+  return embedding;
 }
 
 }  // namespace

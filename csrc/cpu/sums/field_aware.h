@@ -1,8 +1,8 @@
 // FFM's sum over pairs. A field's embedding is m blocks of k numbers, one block for each field.
 //
 // The partners of field i are block i of every other field, side by side. They are the gradient of
-// the sum by i's embedding, and the sum is half of all embeddings times their partners. So both
-// directions transpose a sample's m x m blocks, a few rows at a time, in the first-level cache.
+// the sum by i's embedding, and the sum is each embedding times its partners in earlier fields. So
+// both directions transpose a sample's m x m blocks, a square at a time, in registers.
 #pragma once
 
 #include "cpu/sums/entries.h"
@@ -12,47 +12,74 @@ namespace {
 
 // kBlock is k where a vector holds several whole blocks, and otherwise a whole vector.
 template <typename T, int kBlock>
-class Partners {
-  static constexpr int kGroup = kLanes<T> / kBlock;  // fields that are transposed together
+class FieldAware {
+  static constexpr int kGroup = kLanes<T> / kBlock;  // the fields on one side of a square
 
  public:
-  // Zeros, a sum for each multi-valued field, a group's partners, and a row and a scale per field.
+  // Zeros, a group's gradients, a sum for each multi-valued field, and each field's Embedding.
   static int64_t scratch_size(const Sums<T>& sums) {
-    const int64_t fields = sums.entries.field_count;
-    return (1 + (sums.entries.multi_valued ? fields : 0) + kLanes<T>)*stride(sums) +
-           (fields + kLanes<T>)*int64_t(sizeof(Embedding) / sizeof(T));
+    return scratch_rows(sums) * round_up(sums.width, kLanes<T>) +
+           (sums.entries.field_count + kLanes<T>)*int64_t(sizeof(Embedding) / sizeof(T));
   }
 
-  Partners(const Sums<T>& sums, T* scratch)
+  FieldAware(const Sums<T>& sums, T* scratch)
       : sums_(sums),
+        entries_{sums.entries},
         fields_(sums.entries.field_count),
         embed_(sums.width / fields_),
-        stride_(stride(sums)),
+        stride_(round_up(sums.width, kLanes<T>)),
         zeros_(scratch),
-        partners_(zeros_ + stride_),
-        field_sums_(partners_ + kLanes<T> * stride_),
-        embeddings_(reinterpret_cast<Embedding*>(
-            field_sums_ + (sums.entries.multi_valued ? fields_ : 0) * stride_)) {}
+        spare_rows_(zeros_ + stride_),
+        field_sums_(spare_rows_ + kLanes<T> * stride_),
+        embeddings_(reinterpret_cast<Embedding*>(scratch + scratch_rows(sums) * stride_)) {}
 
-  // Calls body(entry, partners) on the sample's entries for which wanted(entry) holds.
-  template <typename Wanted, typename Body>
-  IOFM_ALWAYS_INLINE void for_each_entry(int64_t sample, Wanted wanted, Body body) {
-    const Entries<T>& entries = sums_.entries;
-    const int start = entries.starts[sample], end = entries.starts[sample + 1];
-    embed(start, end);
-    for (int entry = start, group = -1; entry < end; ++entry) {
-      const T* coming = row_of(entry + kEntriesAhead);
-      for (int at = 0; at < sums_.width; at += 64 / sizeof(T))
-        __builtin_prefetch(coming + at, 0, 2);
-      if (!wanted(entry)) continue;
-      const unsigned field = entries.fields[entry];
-      if (group != int(field / kGroup)) find_partners((group = field / kGroup) * kGroup);
-      body(entry, partners_ + field % kGroup * stride_);
-    }
+  T score(int64_t sample) const {
+    Vec<T> total{};
+    for_each_group(sample, [&](int first, int, int) IOFM_ALWAYS_INLINE {
+      const T* rows[kGroup];
+      Vec<T> dots[kGroup] = {};
+      IOFM_UNROLL for (int i = 0; i < kGroup; ++i) rows[i] = embeddings_[first + i].row;
+      for_each_square<true>(first, [&](int i, auto part, Vec<T> partners) IOFM_ALWAYS_INLINE {
+        dots[i] += part.read(rows[i]) * partners;
+      });
+      IOFM_UNROLL for (int i = 0; i < kGroup; ++i) total += embeddings_[first + i].scale * dots[i];
+    });
+    return sum_lanes<T>(total);
   }
 
-  const T* row_of(int entry) const {
-    return sums_.table + int64_t(sums_.entries.rows[entry]) * sums_.width;
+  // A field of one entry adds to its row of the gradient at once. Others go through a spare row.
+  void differentiate(int64_t sample, const SumGradients<T>& gradients) const {
+    const auto target_of = [&](int entry) {
+      return gradients.table + int64_t(gradients.targets[entry]) * sums_.width;
+    };
+    for_each_group(sample, [&](int first, int start, int end) IOFM_ALWAYS_INLINE {
+      T* targets[kGroup];
+      T scales[kGroup];
+      IOFM_UNROLL for (int i = 0; i < kGroup; ++i) {
+        targets[i] = spare_rows_ + i * stride_;
+        scales[i] = gradients.scores[sample] * embeddings_[first + i].scale;
+      }
+      bool owns_any = false;
+      for (int entry = start; entry < end; ++entry) {
+        if (owns(gradients, entry + kEntriesAhead)) fetch(target_of(entry + kEntriesAhead));
+        if (!owns(gradients, entry)) continue;
+        owns_any = true;
+        T*& target = targets[entries_.fields[entry] - first];
+        is_summed(entry) ? void(std::memset(target, 0, sums_.width * sizeof(T)))
+                         : void(target = target_of(entry));
+      }
+      if (!owns_any) return;
+      for_each_square<false>(first, [&](int i, auto part, Vec<T> partners) IOFM_ALWAYS_INLINE {
+        part.add(targets[i], scales[i] * partners);
+      });
+      for (int entry = start; entries_.multi_valued && entry < end; ++entry) {
+        if (!owns(gradients, entry) || !is_summed(entry)) continue;
+        const T* gradient = targets[entries_.fields[entry] - first];
+        for_each_vector<T>(sums_.width, [&](auto part) {
+          part.add(target_of(entry), entries_.value(entry) * part.read(gradient));
+        });
+      }
+    });
   }
 
  private:
@@ -61,51 +88,84 @@ class Partners {
     T scale;
   };
 
-  static int64_t stride(const Sums<T>& sums) { return (sums.width / kLanes<T> + 2) * kLanes<T>; }
+  static int64_t scratch_rows(const Sums<T>& sums) {
+    return 1 + kLanes<T> + (sums.entries.multi_valued ? sums.entries.field_count : 0);
+  }
 
-  void embed(int start, int end) {
-    const Entries<T>& entries = sums_.entries;
+  IOFM_ALWAYS_INLINE void fetch(const T* row) const {
+    const T* end = row + sums_.width;
+    _Pragma("GCC unroll 4") for (; row < end; row += 64 / sizeof(T)) __builtin_prefetch(row, 0, 2);
+  }
+
+  bool is_summed(int entry) const {
+    const int field = entries_.fields[entry];
+    return embeddings_[field].row == field_sums_ + field * stride_;
+  }
+
+  // Calls body(first field, first entry, end) on each group of the sample's fields that has
+  // entries.
+  template <typename Body>
+  IOFM_ALWAYS_INLINE void for_each_group(int64_t sample, Body body) const {
+    const int start = entries_.starts[sample], end = entries_.starts[sample + 1];
+    embed(start, end);
+    for (int entry = start, next = start; entry < end; entry = next) {
+      const int first = entries_.fields[entry] & -kGroup;
+      for (; next < end && entries_.fields[next] < first + kGroup; ++next) {
+        fetch(sums_.row(next + kEntriesAhead));
+      }
+      body(first, entry, next);
+    }
+  }
+
+  void embed(int start, int end) const {
     for (int field = 0; field < fields_ + kGroup; ++field) embeddings_[field] = {zeros_, 0};
     for (int entry = start, next; entry < end; entry = next) {
-      next = field_end(entries, entry, end);
-      Embedding& embedding = embeddings_[entries.fields[entry]];
-      embedding = {row_of(entry), value_of(entries, entry)};
+      next = entries_.field_end(entry, end);
+      Embedding& embedding = embeddings_[entries_.fields[entry]];
+      embedding = {sums_.row(entry), entries_.value(entry)};
       if (next == entry + 1) continue;
-      T* sum = field_sums_ + entries.fields[entry] * stride_;
+      T* sum = field_sums_ + entries_.fields[entry] * stride_;
       for_each_vector<T>(sums_.width, [&](auto part) {
-        Vec<T> total{};
-        for (int at = entry; at < next; ++at)
-          total += value_of(entries, at) * part.read(row_of(at));
-        part.write(sum, total);
+        part.write(sum, embed_field(sums_, entries_, entry, next, part));
       });
       embedding = {sum, 1};
     }
   }
 
-  // Of the group of fields from `first` on.
-  void find_partners(int first) {
+  // Calls body(i, columns, partners) on the partners of each field first + i of a group: on all, or
+  // on those in earlier fields.
+  template <bool kEarlier, typename Body>
+  IOFM_ALWAYS_INLINE void for_each_square(int first, Body body) const {
     const int fields = fields_, embed = kGroup > 1 ? kBlock : embed_;
-    const int columns = smaller(kGroup, fields - first) * embed;
-    const int64_t stride = stride_;
     const Embedding* embeddings = embeddings_;
-    T* partners = partners_;
-    for_each_vector<T>(columns, [&](auto part) IOFM_ALWAYS_INLINE {
-      for (int other = 0; other < fields; other += kGroup) {
+    for_each_vector<T>(smaller(kGroup, fields - first) * embed, [&](auto part) IOFM_ALWAYS_INLINE {
+      const auto visit = [&](int other, auto theirs, bool is_own) IOFM_ALWAYS_INLINE {
         Vec<T> square[kGroup];
         IOFM_UNROLL for (int i = 0; i < kGroup; ++i) {
           const Embedding embedding = embeddings[other + i];
           square[i] = embedding.scale * part.read(embedding.row + first * embed);
         }
         transpose_blocks<kGroup / 2>(square);
-        T* target = partners + other * embed;
-        if (kGroup == 1) part.write(target, square[0]);
-        IOFM_UNROLL for (int i = 0; kGroup > 1 && i < kGroup; ++i) {
-          // A field is no partner of its own.
-          const unsigned own = other == first ? ((1u << kBlock) - 1) << i * kBlock : 0;
-          store(target + i * stride, select_lanes<T>(~own, 0, square[i]));
+        IOFM_UNROLL for (int i = 0; i < kGroup; ++i) {
+          const unsigned earlier = (1u << i * kBlock) - 1, later = ~0u << (i + 1) * kBlock;
+          const unsigned kept = kEarlier ? earlier : earlier | later;
+          body(i, theirs, is_own ? select_lanes<T>(kept, 0, square[i]) : square[i]);
+        }
+      };
+      const int end = kEarlier ? smaller(first + kGroup, fields) : fields;
+      int other = 0;
+      for (; other + kGroup <= end; other += kGroup) {
+        if constexpr (kGroup == 1) {
+          if (other != first)
+            visit(other, decltype(part){other * embed + part.first, part.count}, false);
+        } else {
+          const Columns<T, true> theirs{other * embed, kLanes<T>};
+          other == first ? visit(other, theirs, true) : visit(other, theirs, false);
         }
       }
-      if (kGroup == 1) part.write(partners + first * embed, Vec<T>{});
+      if (kGroup > 1 && other < end) {
+        visit(other, Columns<T, false>{other * embed, (end - other) * embed}, other == first);
+      }
     });
   }
 
@@ -124,62 +184,22 @@ class Partners {
   }
 
   const Sums<T> sums_;
+  const Reader<T, false> entries_;
   const int fields_, embed_;
   const int64_t stride_;
-  T *const zeros_, *const partners_, *const field_sums_;
+  T *const zeros_, *const spare_rows_, *const field_sums_;
   Embedding* const embeddings_;
 };
 
-// Calls body(partners) with the class that suits k.
-template <typename T, int kBlock = 2, typename Body>
-inline void with_partners(const Sums<T>& sums, T* scratch, Body body) {
+// Calls body on the FieldAware that suits k.
+template <typename T, int kBlock = smaller(4, kLanes<T>), typename Body>
+inline void with_field_aware(const Sums<T>& sums, T* scratch, Body body) {
   if constexpr (kBlock < kLanes<T>) {
     if (sums.width != kBlock * sums.entries.field_count) {
-      return with_partners<T, 2 * kBlock>(sums, scratch, body);
+      return with_field_aware<T, 2 * kBlock>(sums, scratch, body);
     }
   }
-  body(Partners<T, kBlock>(sums, scratch));
-}
-
-template <typename T>
-void add_field_aware(const Sums<T> sums, int64_t first, int64_t last, T* scores, T* scratch) {
-  with_partners(sums, scratch, [&](auto partners) {
-    for (int64_t sample = first; sample < last; ++sample) {
-      Vec<T> total{};
-      partners.for_each_entry(
-          sample, [](int) { return true; },
-          [&](int entry, const T* others) IOFM_ALWAYS_INLINE {
-            const T* row = partners.row_of(entry);
-            Vec<T> dot{};
-            for_each_vector<T>(sums.width, [&](auto part) IOFM_ALWAYS_INLINE {
-              dot += part.read(row) * part.read(others);
-            });
-            total += value_of(sums.entries, entry) * dot;
-          });
-      scores[sample] += sum_lanes<T>(total) / 2;
-    }
-  });
-}
-
-template <typename T>
-void differentiate_field_aware(const Sums<T> sums, int64_t batch, const SumGradients<T> gradients,
-                               T* scratch) {
-  with_partners(sums, scratch, [&](auto partners) {
-    for (int64_t sample = 0; sample < batch; ++sample) {
-      partners.for_each_entry(
-          sample, [&](int entry) { return owns(gradients, entry); },
-          [&](int entry, const T* others) IOFM_ALWAYS_INLINE {
-            const T scale = gradients.scores[sample] * value_of(sums.entries, entry);
-            T* row = gradients.table + int64_t(gradients.targets[entry]) * sums.width;
-            const T* coming =
-                gradients.table + int64_t(gradients.targets[entry + kEntriesAhead]) * sums.width;
-            for_each_vector<T>(sums.width, [&](auto part) IOFM_ALWAYS_INLINE {
-              __builtin_prefetch(coming + part.first, 0, 2);
-              part.write(row, part.read(row) + scale * part.read(others));
-            });
-          });
-    }
-  });
+  body(FieldAware<T, kBlock>(sums, scratch));
 }
 
 }  // namespace

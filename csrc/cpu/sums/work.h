@@ -1,14 +1,12 @@
 // The sums of LR, FM and FFM, straight from the tables: what sums.cpp and its vector loops share.
 #pragma once
 
-#include <cstdint>
-
-#include "cpu/isa.h"
+#include "cpu/work.h"
 
 namespace iofm::cpu {
 
 // What is summed beside the linear term. iofm_ext/ops/sums.py has the formulas.
-enum class Pairs : int { kNone, kPooled, kFieldAware };
+enum class Pairs : int { kNone, kPooled, kSummed, kFieldAware };
 
 // The present slots of a batch, sample by sample and field by field.
 template <typename T>
@@ -31,14 +29,18 @@ struct Sums {
   const T* linear;  // [N]
   const T* table;   // [N, width]
   int width;
-  T* totals;  // kPooled only: each sample's sum of embeddings, [B, width]; null without a backward
+  T* totals;  // of FM, for its backward: each sample's sum of embeddings, [B, width]; or null
+
+  __attribute__((always_inline)) const T* row(int64_t entry) const {
+    return table + int64_t(entries.rows[entry]) * width;
+  }
 };
 
 // One thread adds up the gradients of the entries whose target lies in [begin, end).
 template <typename T>
 struct SumGradients {
   const T* scores;         // [B]
-  const T* pooled;         // [B, width]
+  const T* pooled;         // [B, width], with Pairs::kPooled
   const int32_t* targets;  // each entry's row in the next two; padded as Entries::rows is
   int32_t begin, end;
   T* linear;
