@@ -1,5 +1,5 @@
 pybind11_add_module(_iofm_cpu NO_EXTRAS module.cpp interaction.cpp optim.cpp sums/sums.cpp)
-target_compile_options(_iofm_cpu PRIVATE -fno-math-errno)  # or sqrt does not vectorise
+target_compile_options(_iofm_cpu PRIVATE -fno-math-errno -fno-trapping-math)  # or sqrt and ?: do not vectorise
 
 # The vector loops are compiled once for each instruction set; isa.h picks at run time.
 function(add_loops name)

@@ -4,11 +4,11 @@
 
 #include <pybind11/stl.h>
 
-#include <array>
 #include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
+#include <utility>
 
 #include "optim_math.h"
 #include "optim_rows.h"
@@ -23,13 +23,16 @@
 #define IOFM_FOR_EACH_ISA
 #endif
 
+// A loop that has been unrolled first may not become vector code.
+#define IOFM_OVER_LANES _Pragma("GCC unroll 1")
+
 namespace iofm::optim {
 namespace {
 
 constexpr int64_t kAll = -1;                // in place of a count of entries: every row
 constexpr int64_t kTaskElements = 8192;     // the work that a thread takes at a time
 constexpr int64_t kSerialElements = 32768;  // below this, waking threads costs more than it saves
-constexpr int64_t kBlockElements = 256;     // of each array: worked on while as many are prefetched
+constexpr int64_t kBlockElements = 1024;    // of each array: worked on while as many are prefetched
 constexpr int64_t kBlockRows = 16;
 constexpr int64_t kEntriesAhead = 16;
 constexpr int64_t kCacheLine = 64;
@@ -66,11 +69,7 @@ struct FlushSubnormals {
 #endif
 };
 
-IOFM_OPTIM_INLINE void prefetch([[maybe_unused]] const void* address) {
-#if defined(__GNUC__)
-  __builtin_prefetch(address);
-#endif
-}
+IOFM_OPTIM_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
 // One thread's part in a pass. kWidth is the row's width where the compiler should know it, or 0.
 template <typename T, bool kAdam, int kWidth>
@@ -99,32 +98,46 @@ class Worker {
     if (grad_) total_.resize(width());
     for (int64_t first = begin; first < end; first += block) {
       const int64_t last = std::min(first + block, end);
-      std::array<Behind, kBlockRows> behind;
       int count = 0;
       for (int64_t i = first; i < last; ++i) {
-        if (i + ahead < end) prefetch_row(row_at(i + ahead));
+        if (pass_.groups && i + ahead < end) prefetch_row(row_at(i + ahead));
         if (!row_clock_) continue;
-        Clock& clock = row_clock_[row_at(i)];
-        const double missed = now_.steps - clock.steps;
-        const T mean_lr = T(now_.rates - clock.rates) / T(std::max(missed, 1.0));
-        behind[count] = {row_at(i) * width(), int64_t(missed), mean_lr};
-        count += missed > 0;
-        clock = after;
+        const Clock clock = std::exchange(row_clock_[row_at(i)], after);
+        behind_.at[count] = row_at(i) * width();
+        behind_.steps[count] = now_.steps - clock.steps;
+        behind_.rates[count] = now_.rates - clock.rates;
+        count += now_.steps > clock.steps;
       }
-      if (count) replay(behind.data(), count);
-      for (int64_t i = first; grad_ && i < last; ++i) {
-        const int64_t at = row_at(i) * width();
-        descend<T, kAdam>(step_, sum_copies(i), param_ + at, mean_ + at, squares_ + at, width());
-      }
+      if (count) replay(count);
+      if (grad_) descend_rows(first, int(last - first));
     }
   }
 
  private:
+  // The rows of a block that have missed steps. Loops over all kBlockRows become vector code.
   struct Behind {
-    int64_t at;  // the row's first element
-    int64_t steps;
-    T mean_lr;
+    int64_t at[kBlockRows];  // the row's first element
+    double steps[kBlockRows], rates[kBlockRows];
+    double first_power[kBlockRows], second_power[kBlockRows];  // betas, to the steps it has taken
+    T mean_lr[kBlockRows];
   };
+
+  // Rows of one number, side by side.
+  struct Lanes {
+    T param[kBlockRows], mean[kBlockRows], squares[kBlockRows];
+  };
+
+  IOFM_OPTIM_INLINE void to_lane(int lane, int64_t at) {
+    lanes_.param[lane] = param_[at];
+    lanes_.squares[lane] = squares_[at];
+    if constexpr (kAdam) lanes_.mean[lane] = mean_[at];
+  }
+
+  IOFM_OPTIM_INLINE void from_lane(int lane, int64_t at) const {
+    param_[at] = lanes_.param[lane];
+    squares_[at] = lanes_.squares[lane];
+    if constexpr (kAdam) mean_[at] = lanes_.mean[lane];
+  }
 
   IOFM_OPTIM_INLINE int64_t width() const { return kWidth ? kWidth : width_; }
 
@@ -143,6 +156,7 @@ class Worker {
   }
 
   IOFM_OPTIM_INLINE const T* sum_copies(int64_t group) {
+    if (pass_.groups->is_one_to_one) return grad_ + group * width();
     const std::vector<int32_t>& entries = pass_.groups->entries;
     const int64_t first = pass_.groups->starts[group], last = pass_.groups->starts[group + 1];
     const int64_t final_entry = int64_t(entries.size()) - 1;
@@ -161,27 +175,95 @@ class Worker {
     return sum;
   }
 
-  // A stretch waits for the square root and division of the one before, so rows take turns.
-  IOFM_OPTIM_INLINE void replay(Behind* behind, int count) {
-    if (!spans_) spans_.emplace(pass_.rule);
-    std::array<Betas, kBlockRows> before;
-    for (int i = 0; i < count; ++i)
-      before[i] = kAdam ? spans_->half_power(2 * (int64_t(now_.steps) - behind[i].steps)) : Betas{};
-    for (int round = 1; count; ++round) {
-      const int64_t usual = std::max((1 << round) / 4, 1);
-      const Span<T> usual_span = spans_->of<T, kAdam>(usual);
-      int still_behind = 0;
+  IOFM_OPTIM_INLINE void descend_rows(int64_t first, int count) {
+    if constexpr (kWidth == 1) {
+      T grads[kBlockRows] = {};
       for (int i = 0; i < count; ++i) {
-        const auto [at, steps, mean_lr] = behind[i];
-        const int64_t length = round < kMaxStretches ? std::min(steps, usual) : steps;
-        const Span<T> span = length == usual ? usual_span : spans_->of<T, kAdam>(length);
-        drift<T, kAdam>(kAdam ? span.corrected(before[i]) : span.uncorrected, mean_lr, step_.decay,
-                        step_.eps, param_ + at, mean_ + at, squares_ + at, width());
-        behind[still_behind] = {at, steps - length, mean_lr};
-        before[still_behind] = before[i] * span.whole;
-        still_behind += steps > length;
+        to_lane(i, row_at(first + i));
+        grads[i] = *sum_copies(first + i);
       }
-      count = still_behind;
+      descend<T, kAdam>(step_, grads, lanes_.param, lanes_.mean, lanes_.squares, kBlockRows);
+      for (int i = 0; i < count; ++i) from_lane(i, row_at(first + i));
+    } else {
+      for (int64_t i = first; i < first + count; ++i) {
+        const int64_t at = row_at(i) * width();
+        descend<T, kAdam>(step_, sum_copies(i), param_ + at, mean_ + at, squares_ + at, width());
+      }
+    }
+  }
+
+  // A stretch waits for the square root and division of the one before, so rows take turns: through
+  // the stretches of the usual lengths, and then through each row's last.
+  IOFM_OPTIM_INLINE void replay(int count) {
+    if (!spans_) spans_.emplace(pass_.rule);
+    Behind& rows = behind_;
+    double most = 0;
+    for (int i = 0; i < count; ++i) {
+      if (kWidth == 1) to_lane(i, rows.at[i]);
+      most = std::max(most, rows.steps[i]);
+      if (!kAdam) continue;
+      const Betas before = spans_->half_power(2 * int64_t(now_.steps - rows.steps[i]));
+      rows.first_power[i] = before.first;
+      rows.second_power[i] = before.second;
+    }
+    IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
+      rows.mean_lr[i] = T(rows.rates[i]) / T(rows.steps[i]);
+      rows.steps[i] = i < count ? rows.steps[i] : 0;
+    }
+    for (int round = 1, usual = 1; round < kMaxStretches && most > usual; ++round) {
+      const Span<T> span = spans_->of<T, kAdam>(usual, spans_->powers(usual));
+      take_stretch(count, usual, [&](int) IOFM_OPTIM_LAMBDA { return span; });
+      most -= usual;
+      usual = (1 << round) / 2;
+    }
+    double powers[4][kBlockRows] = {};
+    for (int i = 0; kAdam && i < count; ++i) {
+      const auto [whole, middle] = spans_->powers(int64_t(rows.steps[i]));
+      powers[0][i] = whole.first, powers[1][i] = whole.second;
+      powers[2][i] = middle.first, powers[3][i] = middle.second;
+    }
+    take_stretch(count, 0, [&](int i) IOFM_OPTIM_LAMBDA {
+      return spans_->of<T, kAdam>(rows.steps[i],
+                                  {{powers[0][i], powers[1][i]}, {powers[2][i], powers[3][i]}});
+    });
+    for (int i = 0; kWidth == 1 && i < count; ++i) from_lane(i, rows.at[i]);
+  }
+
+  // For each row that lacks more than `usual` steps: the stretch span_of(row), of so many steps.
+  template <typename SpanOf>
+  IOFM_OPTIM_INLINE void take_stretch(int count, double usual, SpanOf span_of) {
+    Behind& rows = behind_;
+    const T decay = step_.decay, eps = step_.eps;
+    T first[kBlockRows], second[kBlockRows], is_due[kBlockRows];
+    IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
+      const Powers powers = span_of(i).powers;
+      const bool due = rows.steps[i] > usual;
+      is_due[i] = due ? 1 : 0;
+      rows.steps[i] -= due ? usual : 0;
+      first[i] = kAdam ? 1 / T(1 - rows.first_power[i] * powers.middle.first) : 1;
+      second[i] = kAdam ? 1 / T(1 - rows.second_power[i] * powers.middle.second) : 1;
+      rows.first_power[i] *= due ? powers.whole.first : 1;
+      rows.second_power[i] *= due ? powers.whole.second : 1;
+    }
+    const auto drift_row = [&](int i, T* param, T* mean, T* squares) IOFM_OPTIM_LAMBDA {
+      drift<T, kAdam>(span_of(i).corrected(first[i], second[i]), rows.mean_lr[i], decay, eps, param,
+                      mean, squares, width());
+    };
+    if constexpr (kWidth == 1) {
+      IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
+        T param = lanes_.param[i], mean = lanes_.mean[i], squares = lanes_.squares[i];
+        drift_row(i, &param, &mean, &squares);
+        lanes_.param[i] = is_due[i] ? param : lanes_.param[i];
+        lanes_.mean[i] = is_due[i] ? mean : lanes_.mean[i];
+        lanes_.squares[i] = is_due[i] ? squares : lanes_.squares[i];
+      }
+    } else {
+      int due[kBlockRows], due_count = 0;  // a branch on each would be unpredictable
+      for (int i = 0; i < count; due_count += is_due[i++] > 0) due[due_count] = i;
+      for (int n = 0; n < due_count; ++n) {
+        const int64_t at = rows.at[due[n]];
+        drift_row(due[n], param_ + at, mean_ + at, squares_ + at);
+      }
     }
   }
 
@@ -194,6 +276,8 @@ class Worker {
   const Step<T> step_;
   std::vector<T> total_;
   std::optional<Spans> spans_;
+  Behind behind_{};
+  Lanes lanes_{};
 };
 
 template <typename T, bool kAdam, int kWidth>
@@ -248,7 +332,7 @@ void step(const RuleFields& rule, double lr,
                            std::equal(index, index + count, grouped_index))) {
       groupings.push_back(std::make_unique<RowGroups>());
       groupings.back()->find(index, count, target.rows, true);
-      if (int64_t(groupings.back()->entries.size()) != count)
+      if (!groupings.back()->is_one_to_one && int64_t(groupings.back()->entries.size()) != count)
         throw std::invalid_argument("a sparse gradient names a row outside its table of " +
                                     std::to_string(target.rows) + " rows");
       std::tie(grouped_index, grouped_count, grouped_rows) = std::tie(index, count, target.rows);

@@ -6,11 +6,8 @@
 #include <cstdint>
 
 // Inlined loops take on the instruction set of the function that calls them.
-#if defined(__GNUC__)
-#define IOFM_OPTIM_INLINE inline __attribute__((always_inline))
-#else
-#define IOFM_OPTIM_INLINE inline
-#endif
+#define IOFM_OPTIM_LAMBDA __attribute__((always_inline))
+#define IOFM_OPTIM_INLINE inline IOFM_OPTIM_LAMBDA
 
 namespace iofm::optim {
 
@@ -75,6 +72,7 @@ class HalfPowers {
   }
 
   IOFM_OPTIM_INLINE double operator()(int64_t n) const {
+    if (n < 4096) return digits_[0][n & 63] * digits_[1][n >> 6];
     if (n >> 24) return std::pow(beta_, n / 2.0);
     return (digits_[0][n & 63] * digits_[1][(n >> 6) & 63]) *
            (digits_[2][(n >> 12) & 63] * digits_[3][n >> 18]);
@@ -88,20 +86,20 @@ class HalfPowers {
 // A power of beta1, and the same power of beta2.
 struct Betas {
   double first, second;
+};
 
-  Betas operator*(Betas other) const { return {first * other.first, second * other.second}; }
+struct Powers {
+  Betas whole, middle;  // to the power of a stretch's length, and of (length + 1) / 2
 };
 
 // What a stretch's constants owe to its length alone.
 template <typename T>
 struct Span {
   Stretch<T> uncorrected;
-  Betas whole, middle;  // to the power of the length, and of (length + 1) / 2
+  Powers powers;
 
-  // With Adam's bias corrections; `before` is to the power of the steps before the stretch.
-  IOFM_OPTIM_INLINE Stretch<T> corrected(Betas before) const {
-    const Betas bias = before * middle;
-    const T first = 1 / T(1 - bias.first), second = 1 / T(1 - bias.second);
+  // With Adam's bias corrections of the two moments, in the middle of the stretch.
+  IOFM_OPTIM_INLINE Stretch<T> corrected(T first, T second) const {
     Stretch<T> s = uncorrected;
     s.coast *= first;
     s.drive *= first;
@@ -118,16 +116,19 @@ class Spans {
 
   IOFM_OPTIM_INLINE Betas half_power(int64_t n) const { return {first_(n), second_(n)}; }
 
+  IOFM_OPTIM_INLINE Powers powers(int64_t length) const {
+    return {half_power(2 * length), half_power(length + 1)};
+  }
+
   template <typename T, bool kAdam>
-  IOFM_OPTIM_INLINE Span<T> of(int64_t length) const {
-    const T n = length, implicit = length > 1 ? 0.5 : 0;
-    if constexpr (!kAdam) return {{0, 1, n, 1, (n + 1) / 2, 0, n, implicit}, {}, {}};
-    const Betas whole = half_power(2 * length), middle = half_power(length + 1);
+  IOFM_OPTIM_INLINE Span<T> of(double length, Powers powers) const {
+    const T n = length, implicit = n > 1 ? 0.5 : 0;
+    if constexpr (!kAdam) return {{0, 1, n, 1, (n + 1) / 2, 0, n, implicit}, {}};
+    const auto [whole, middle] = powers;
     const double coast = full_coast_ * (1 - whole.first);
     return {{T(whole.first), T(whole.second), T(1 - whole.second), T(middle.second),
              T(1 - middle.second), T(coast), T(length - coast), implicit},
-            whole,
-            middle};
+            powers};
   }
 
  private:

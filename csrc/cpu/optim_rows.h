@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
-#include <numeric>
 #include <stdexcept>
 #include <vector>
 
@@ -17,19 +16,16 @@ struct RowGroups {
   std::vector<int64_t> rows;     // distinct and ascending
   std::vector<int32_t> starts;   // rows[i] is named by entries[starts[i] .. starts[i + 1])
   std::vector<int32_t> entries;  // ascending within a row, so that sums have one fixed order
+  bool is_one_to_one = false;    // entry i alone names rows[i]; the last two are then left out
 
   // Entries outside [0, table_rows) are left out.
   void find(const int64_t* index, int64_t count, int64_t table_rows, bool with_entries) {
     if (count > std::numeric_limits<int32_t>::max())
       throw std::invalid_argument("a sparse gradient may hold at most 2^31 - 1 entries");
     const int64_t* end = index + count;
-    if (count && index[0] >= 0 && end[-1] < table_rows &&
-        std::adjacent_find(index, end, std::greater_equal<>()) == end) {
-      rows.assign(index, end);
-      starts.resize(count + 1);
-      std::iota(starts.begin(), starts.end(), 0);
-      return entries.assign(starts.begin(), starts.end() - 1);
-    }
+    is_one_to_one = count && index[0] >= 0 && end[-1] < table_rows &&
+                    std::adjacent_find(index, end, std::greater_equal<>()) == end;
+    if (is_one_to_one) return rows.assign(index, end);
     const auto is_inside = [table_rows](int64_t row) {
       return uint64_t(row) < uint64_t(table_rows);
     };
