@@ -1,4 +1,9 @@
-pybind11_add_module(_iofm_cpu NO_EXTRAS module.cpp interaction.cpp optim.cpp sums/sums.cpp)
+pybind11_add_module(_iofm_cpu NO_EXTRAS module.cpp interaction.cpp optim.cpp sums/sums.cpp
+  entries/parser.cpp entries/encoder.cpp)
+# Compiling pybind11 takes most of these files' time, so they share it.
+set_target_properties(_iofm_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(module.cpp sums/sums.cpp entries/parser.cpp entries/encoder.cpp
+  PROPERTIES UNITY_GROUP bindings)
 target_compile_options(_iofm_cpu PRIVATE -fno-math-errno -fno-trapping-math)  # or sqrt and ?: do not vectorise
 
 # The vector loops are compiled once for each instruction set; isa.h picks at run time.

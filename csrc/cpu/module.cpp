@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings.h"
+#include "cpu/entries/arrays.h"
 #include "cpu/interaction.h"
 #include "cpu/optim.h"
 #include "cpu/pages.h"
@@ -60,4 +61,6 @@ PYBIND11_MODULE(_iofm_cpu, module) {
   });
   bind_optimizers(module);
   bind_sums(module);
+  entries::bind_parser(module);
+  entries::bind_encoder(module);
 }

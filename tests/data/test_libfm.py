@@ -1,3 +1,4 @@
+import copy
 import gzip
 import random
 
@@ -206,8 +207,29 @@ def test_fuzz_against_a_plain_parser():
         assert block.entries.lengths.tolist() == list(map(len, entries))
         assert block.entries.indexes.tolist() == [entry[-2] for row in entries for entry in row]
         values = [entry[-1] for row in entries for entry in row]
-        assert block.entries.values.tolist() == np.float32(values).tolist()
+        found = np.ones(len(values)) if block.entries.values is None else block.entries.values
+        assert found.tolist() == np.float32(values).tolist()
     assert 300 < accepted < 2700
+
+
+def test_values_are_rounded_as_python_rounds_them():
+    rng = random.Random(0)
+    forms = ("%.3f", "%.14f", "%.16g", "%r", "%e", "%.0f")
+    texts = [rng.choice(forms) % (rng.gauss() * 10 ** rng.randint(-6, 12)) for _ in range(2000)]
+    block = libfm.parse(" ".join(["1", *(f"4294967295:{text}" for text in texts)]), "f")
+    assert block.entries.values.tolist() == np.float32(list(map(float, texts))).tolist()
+    assert set(block.entries.indexes.tolist()) == {2**32 - 1}
+
+
+def test_a_matrix_too_wide_for_an_index_is_refused():
+    matrix = scipy.sparse.csr_matrix(([1, 1], [0, 2**32], [0, 1, 2]), (2, 2**32 + 1))
+    with pytest.raises(ValueError, match="at most 4,294,967,296 columns"):
+        fitted(open_source(matrix, [0, 1]))
+
+
+def test_a_fitted_encoder_can_be_copied_after_use(file):
+    encoder, rows = fitted(file(CLEAN))
+    assert_same_rows(copy.deepcopy(encoder).encode(file(CLEAN), labelled=True), rows)
 
 
 def test_long_query_ids_stay_apart(file):

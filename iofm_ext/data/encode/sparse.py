@@ -1,6 +1,10 @@
-"""Ids and fields for libFM, libsvm and libffm entries, and for sparse matrices."""
+"""Ids and fields for libFM, libsvm and libffm entries, and for sparse matrices.
 
-from typing import Any
+The passes over all entries are in csrc/cpu/entries/encoder.cpp.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,15 +12,23 @@ from iofm_ext.data.encode.features import UNKNOWN, UNKNOWN_NAME, Field, Slots, S
 from iofm_ext.data.limits import MAX_FIELDS, MAX_INDEX, check_fields
 from iofm_ext.data.read.blocks import Block, Entries, positions_within
 from iofm_ext.data.read.libfm import read_field_groups
-from iofm_ext.data.rows import ABSENT
 from iofm_ext.data.settings import EncodeSettings
+from iofm_ext.ops.native import load
 
 _PER_FIELD = MAX_INDEX + 1  # a libffm feature's key is its field and its index in one int64
 _SPARE_FIELDS = 1.25  # index ranges count as fields if the fullest row fills nearly all of them
 _ARRAYS = ("keys", "field_of", "id_of", "scales", "field_numbers")
-# Lines of the tally: a feature's count; its highest and (negated) lowest position in a row, or its
-# field; the highest lower index that shares a row with it; its largest absolute value.
-_COUNT, _LAST, _MINUS_FIRST, _NEIGHBOUR, _LARGEST = range(5)
+
+
+class _Tally(NamedTuple):
+    """What the training rows have shown of each feature."""
+
+    keys: np.ndarray
+    counts: np.ndarray
+    first: np.ndarray  # its lowest and highest position in a row; once there are fields, its field
+    last: np.ndarray
+    reach: np.ndarray  # 1 more than the highest index, up to its own, that shares a row with it
+    largest: np.ndarray  # absolute value
 
 
 class SparseFeatures:
@@ -28,7 +40,6 @@ class SparseFeatures:
 
     def __init__(self, settings: EncodeSettings, state: State | None = None) -> None:
         self._settings = settings
-        self._tallies: list[tuple[np.ndarray, np.ndarray]] = []
         self._lengths: set[int] = set()
         self.fields: list[Field] = []
         header: dict[str, Any] = state[0] if state else {}
@@ -54,8 +65,20 @@ class SparseFeatures:
         header = {name: getattr(self, name) for name in names}
         return header, {name: getattr(self, name) for name in _ARRAYS}
 
-    def _entries(self, block: Block) -> tuple[Entries, np.ndarray]:
-        """A block's entries and their keys."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lookup"}
+
+    @cached_property
+    def _tally(self) -> Any:
+        return load("_iofm_cpu").Tally()
+
+    @cached_property
+    def _lookup(self) -> Any:
+        """Without the unknown features, unless nothing else tells their field."""
+        held = (self.id_of != UNKNOWN) | (self.layout not in ("libffm", "none"))
+        return load("_iofm_cpu").Lookup(self.keys[held], self.field_of[held], self.id_of[held])
+
+    def _entries(self, block: Block) -> Entries:
         entries = block.entries
         if entries is None:
             raise ValueError(f"{block.place.origin} is a table, but the model takes libFM rows")
@@ -71,56 +94,49 @@ class SparseFeatures:
             self.layout = self.layout or form
             if (form == "libffm") != (self.layout == "libffm"):
                 raise ValueError(f"{block.place.of(0)}: this is {form}, unlike the training rows")
-        if entries.fields is None:
-            return entries, entries.indexes
-        return entries, entries.fields * _PER_FIELD + entries.indexes
+        return entries
 
     def observe(self, block: Block, training: np.ndarray, labels: np.ndarray) -> None:
-        entries, keys = self._entries(block)
-        rows = np.repeat(np.arange(block.size), entries.lengths)
-        within = positions_within(entries.lengths)
-        places = self._locate(entries, keys)[0] if self.fields else within
-        order = np.argsort(rows * _PER_FIELD + entries.indexes, kind="stable")
-        neighbours = np.empty(len(keys))
-        neighbours[order] = np.where(within > 0, np.roll(entries.indexes[order], 1), -1)
-        lines = np.stack([np.ones(len(keys)), places, -places, neighbours, np.abs(entries.values)])
-        kept = training[rows] & (places >= 0)
-        self._tallies.append(_merged([(keys[kept], lines[:, kept])]))
-        self.has_values |= bool(((entries.values != 1) & (entries.values != 0)).any())
-        self.multi_valued |= self._repeats_a_field(entries, rows)
-        self._lengths.update(np.unique(entries.lengths[training]).tolist())
-        if sum(len(keys) for keys, _ in self._tallies) > 4 * len(self._tallies[0][0]):
-            self._tallies = [_merged(self._tallies)]
+        entries = self._entries(block)
+        lengths, values, stated = entries.lengths, entries.values, entries.fields
+        places = self._locate(entries)[0] if self.fields else None
+        infers = not self.fields and stated is None and not len(self._groups)
+        self._tally.add(lengths, training, entries.indexes, stated, values, places, infers)
+        self.has_values |= values is not None and bool(((values != 1) & (values != 0)).any())
+        self.multi_valued = self.multi_valued or self._repeats_a_field(entries)
+        self._lengths.update(np.unique(lengths[training]).tolist())
 
-    def _repeats_a_field(self, entries: Entries, rows: np.ndarray) -> bool:
+    def _repeats_a_field(self, entries: Entries) -> bool:
         """Only stated fields can repeat: inferred ones are chosen so that none does."""
         fields = entries.fields
         if fields is None and len(self._groups):
             fields = self._groups.take(entries.indexes, mode="clip")
-        return fields is not None and not np.diff(np.sort(rows * _PER_FIELD + fields)).all()
+        return fields is not None and load("_iofm_cpu").repeats_a_field(entries.lengths, fields)
 
     def finish(self) -> None:
-        keys, tally = _merged(self._tallies)
-        self._tallies = []
+        arrays = self._tally.arrays()
+        del self._tally
+        by_key = np.argsort(arrays[0])
+        tally = _Tally._make(array[by_key] for array in arrays)
+        keys = tally.keys
         if not self.fields:
             self._lay_out(keys, tally)
         # Features that the table lacks join it, as unknown; then the frequent ones get their ids.
-        new = ~np.isin(keys, self.keys)
-        order = np.argsort(np.concatenate([self.keys, keys[new]]))
-        added = {"keys": keys, "field_of": tally[_LAST], "id_of": keys * 0, "scales": keys * 0 + 1}
+        places = np.searchsorted(self.keys, keys)
+        new = self.keys.take(places, mode="clip") != keys
+        added = {"keys": keys, "field_of": tally.last, "id_of": keys * 0, "scales": keys * 0 + 1}
         for name, array in added.items():
-            old = getattr(self, name)
-            setattr(self, name, np.concatenate([old, array[new].astype(old.dtype)])[order])
+            setattr(self, name, np.insert(getattr(self, name), places[new], array[new]))
 
-        at = np.searchsorted(self.keys, keys)
-        due = (self.id_of[at] == UNKNOWN) & (tally[_COUNT] >= (self._settings.min_count or 1))
-        self.scales[at[due]] = 1 / np.maximum(tally[_LARGEST][due], 1)
+        at = places + new.cumsum() - new
+        due = (self.id_of[at] == UNKNOWN) & (tally.counts >= (self._settings.min_count or 1))
+        self.scales[at[due]] = 1 / np.maximum(tally.largest[due], 1)
         at = at[due][np.argsort(self.field_of[at[due]], kind="stable")]
         counts = np.bincount(self.field_of[at], minlength=len(self.field_numbers))
         self.id_of[at] = self._sizes()[self.field_of[at]] + positions_within(counts)
         self._index()
 
-    def _lay_out(self, keys: np.ndarray, tally: np.ndarray) -> None:
+    def _lay_out(self, keys: np.ndarray, tally: _Tally) -> None:
         if not len(keys):
             raise ValueError("the training rows have no features")
         if self.layout == "libffm":
@@ -151,55 +167,40 @@ class SparseFeatures:
         self.fields = [Field(name, None, kind, n) for name, n in zip(names, sizes, strict=True)]
         self._indexes_by_id: dict[int, np.ndarray] = {}
         self._scaled = bool((self.scales != 1).any())
-        # Indexes are usually dense, and then a direct look-up is much quicker than a search.
-        dense = self.keys[-1] < 8 * len(self.keys)
-        self._direct = self._search(np.arange(self.keys[-1] + 1)) if dense else None
+        vars(self).pop("_lookup", None)
+        if self._scaled:  # by field and id, as in a model's table
+            self._offsets = np.cumsum([0, *sizes])
+            self._scale_by_id = np.ones(sum(sizes) + 1, np.float32)
+            self._scale_by_id[self._offsets[self.field_of] + self.id_of] = self.scales
 
-    def _search(self, keys: np.ndarray) -> np.ndarray:
-        return np.maximum(np.searchsorted(self.keys, keys, "right") - 1, 0)
-
-    def _locate(self, entries: Entries, keys: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Each entry's field (-1 if the model lacks it), its id, and its row of the table."""
-        at = self._search(keys) if self._direct is None else self._direct.take(keys, mode="clip")
-        fields, ids, unseen = self.field_of[at], self.id_of[at], self.keys[at] != keys
-        if unseen.any():
-            ids[unseen] = UNKNOWN
-            if entries.fields is not None:
-                fields = np.searchsorted(self.field_numbers, entries.fields)
-                fields[self.field_numbers.take(fields, mode="clip") != entries.fields] = -1
-            elif not self.fieldless:
-                _fill_free_fields(fields, unseen, entries.lengths, len(self.fields))
-        return fields, ids, at
+    def _locate(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+        """Each entry's field (-1 if the model lacks it) and its id."""
+        fields, ids = self._lookup.find(entries.indexes, entries.fields)
+        if self.fieldless:
+            return np.zeros_like(fields), ids
+        unseen = np.flatnonzero(fields < 0)
+        if entries.fields is not None:
+            stated = entries.fields[unseen]
+            at = np.searchsorted(self.field_numbers, stated)
+            fields[unseen] = np.where(self.field_numbers.take(at, mode="clip") == stated, at, -1)
+        elif len(unseen):
+            is_unseen = fields < 0
+            below = np.searchsorted(self.keys, entries.indexes[unseen]) - 1
+            fields[unseen] = self.field_of[np.maximum(below, 0)]
+            _fill_free_fields(fields, is_unseen, entries.lengths, len(self.fields))
+        return fields, ids
 
     def encode(self, block: Block) -> Slots:
-        entries, keys = self._entries(block)
-        fields, ids, at = self._locate(entries, keys)
+        entries = self._entries(block)
+        fields, ids = self._locate(entries)
         values = entries.values
         if self._scaled:  # an unknown feature's scale is unknown too
-            values = np.where(ids == UNKNOWN, values.clip(-1, 1), values * self.scales[at])
-        rows = np.repeat(np.arange(block.size), entries.lengths)
-        present = (fields >= 0) & (values != 0)
-        if not present.all():
-            rows, fields, ids, values = (array[present] for array in (rows, fields, ids, values))
-
-        count = len(self.fields)
-        cells = rows * count + fields
-        widths = np.ones(count, np.int64)
-        slots = fields
-        if (np.diff(cells) <= 0).any():
-            order = np.argsort(cells, kind="stable")
-            ranks = np.empty(len(cells), np.int64)
-            ranks[order] = positions_within(np.unique(cells, return_counts=True)[1])
-            np.maximum.at(widths, fields, ranks + 1)
-            slots = (widths.cumsum() - widths)[fields] + ranks
-
-        def packed(array: np.ndarray, filler: int) -> np.ndarray:
-            table = np.full((block.size, widths.sum()), filler, array.dtype)
-            table[rows, slots] = array
-            return table
-
-        all_ones = (values == 1).all()
-        return packed(ids, ABSENT), None if all_ones else packed(values, 0), tuple(widths.tolist())
+            values = np.ones(len(ids), np.float32) if values is None else values
+            scales = self._scale_by_id[self._offsets[fields] + ids]
+            values = np.where(ids == UNKNOWN, values.clip(-1, 1), values * scales)
+        fill_slots = load("_iofm_cpu").fill_slots
+        ids, values, widths = fill_slots(entries.lengths, fields, ids, values, len(self.fields))
+        return ids, values, tuple(widths)
 
     def _by_id(self, field: int) -> np.ndarray:
         """The table's rows for the ids 1, 2, ... of a field."""
@@ -235,27 +236,16 @@ class SparseFeatures:
         }
 
 
-def _merged(tallies: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """One tally with each key once: counts add up, and the other lines keep their highest."""
-    keys, at = np.unique(np.concatenate([keys for keys, _ in tallies]), return_inverse=True)
-    lines = np.concatenate([lines for _, lines in tallies], axis=1)
-    merged = np.full((len(lines), len(keys)), -np.inf)
-    merged[_COUNT] = np.bincount(at, lines[_COUNT], len(keys))
-    for line in (_LAST, _MINUS_FIRST, _NEIGHBOUR, _LARGEST):
-        np.maximum.at(merged[line], at, lines[line])
-    return keys, merged
-
-
 def _inferred_fields(
-    indexes: np.ndarray, tally: np.ndarray, lengths: set[int]
+    indexes: np.ndarray, tally: _Tally, lengths: set[int]
 ) -> tuple[str, np.ndarray]:
     """The layout, and each index's field."""
     longest = max(lengths)
-    if len(lengths) == 1 and longest <= MAX_FIELDS and (tally[_LAST] == -tally[_MINUS_FIRST]).all():
-        return "positions", tally[_LAST].astype(np.int64)
+    if len(lengths) == 1 and longest <= MAX_FIELDS and (tally.last == tally.first).all():
+        return "positions", tally.last.astype(np.int64)
     # The fewest ranges such that no row has two features in one: a range ends before the first
     # index that shares a row with one of its members.
-    reach = np.maximum.accumulate(tally[_NEIGHBOUR])
+    reach = np.maximum.accumulate(tally.reach).astype(np.int64) - 1
     starts = [0]
     while len(starts) <= min(_SPARE_FIELDS * longest, MAX_FIELDS):
         start = max(int(np.searchsorted(reach, indexes[starts[-1]])), starts[-1] + 1)

@@ -111,9 +111,9 @@ class Entries:
     """The `index:value` or `field:index:value` entries of libFM-like rows, row after row."""
 
     lengths: np.ndarray  # [rows]
-    indexes: np.ndarray  # int64 [entries]
-    values: np.ndarray  # float32 [entries]
-    fields: np.ndarray | None = None  # int64 [entries]
+    indexes: np.ndarray  # uint32 [entries]
+    values: np.ndarray | None  # float32 [entries]; None stands for ones
+    fields: np.ndarray | None = None  # unsigned [entries]
     width: int | None = None  # of the matrix that they come from
 
 

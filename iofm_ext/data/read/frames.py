@@ -224,6 +224,8 @@ class SparseMatrix(Source):
         longest = int(np.diff(self._matrix.indptr).max(initial=1))
         if longest > MAX_ROW_FEATURES:
             raise ValueError(f"a row may have at most {MAX_ROW_FEATURES:,} features")
+        if self._matrix.shape[1] > MAX_INDEX + 1:
+            raise ValueError(f"a sparse matrix may have at most {MAX_INDEX + 1:,} columns")
         step = block_rows(longest)
         for start in range(0, self._matrix.shape[0], step):
             part, place = self._matrix[start : start + step], Place(_ORIGIN, start)
@@ -235,6 +237,6 @@ class SparseMatrix(Source):
                 raise ValueError(
                     f"{where}, column {part.indices[at]}: the value is NaN or infinite"
                 )
-            lengths, indexes = np.diff(part.indptr).astype(np.int64), part.indices.astype(np.int64)
+            lengths, indexes = np.diff(part.indptr).astype(np.int64), part.indices.astype(np.uint32)
             entries = Entries(lengths, indexes, part.data.astype(np.float32), width=part.shape[1])
             yield Block(len(lengths), place, entries=entries)
