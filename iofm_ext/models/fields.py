@@ -1,6 +1,7 @@
 """From ids numbered within each field to rows of one shared table."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import torch
@@ -177,7 +178,6 @@ class Fields(nn.Module):
     ) -> None:
         super().__init__()
         self.count = None if fieldless else len(field_dims)
-        self.sizes = tuple(field_dims)
         self.dropout = dropout
         owners = list(range(len(field_dims)) if table_of is None else table_of)
         if len(owners) != len(field_dims) or not all(
@@ -190,6 +190,8 @@ class Fields(nn.Module):
             )
         # The table rows that each field brings.
         self.own_dims = [size * (owners[field] == field) for field, size in enumerate(field_dims)]
+        self.table_size, firsts = sum(self.own_dims), [0, *accumulate(self.own_dims)]
+        self.spans = [(firsts[owner], size) for owner, size in zip(owners, field_dims, strict=True)]
         dims, ends = torch.tensor(field_dims), torch.tensor(self.own_dims).cumsum(0)[owners]
         self.register_buffer("dims", dims, persistent=False)
         self.register_buffer("offsets", ends - dims, persistent=False)

@@ -44,7 +44,7 @@ class Listed:
     ) -> None:
         kept = fields.kept(ids)
         self._fields, self._batch = fields, (ids, values, dtype, kept)
-        self._listed = sums.list_slots(ids, values, kept, fields.sizes, dtype)
+        self._listed = sums.list_slots(ids, values, kept, fields.spans, dtype)
 
     @staticmethod
     def takes(fields: Fields, ids: Tensor, values: Tensor | None, bias: Tensor) -> bool:
@@ -52,7 +52,7 @@ class Listed:
             fuses_on_cpu(bias, ids, values)
             and (values is None or not values.requires_grad)
             and 0 < ids.numel() < sums.MOST_NUMBERED
-            and sum(fields.sizes) < sums.MOST_NUMBERED
+            and fields.table_size < sums.MOST_NUMBERED
         )
 
     @cached_property
@@ -81,7 +81,7 @@ class Listed:
             type(weight) in (nn.Parameter, Tensor)
             and weight.is_cpu
             and weight.dtype is self._batch[2]
-            and weight.shape[0] == sum(self._fields.sizes)
+            and weight.shape[0] == self._fields.table_size
             and weight.is_contiguous()
         )
 

@@ -22,6 +22,8 @@ from iofm_ext.ops.launch import readable
 
 MOST_NUMBERED = 2**31 - 1024  # slots of a batch, and rows of a table: the kernel takes 32 bits
 
+type Spans = Sequence[tuple[int, int]]  # each field's first table row, and its number of ids
+
 
 class Pairs(enum.IntEnum):
     """As in csrc/cpu/sums/work.h."""
@@ -41,7 +43,7 @@ class Call(NamedTuple):
 
 
 def list_slots(
-    ids: Tensor, values: Tensor | None, kept: Tensor | None, dims: Sequence[int], dtype: torch.dtype
+    ids: Tensor, values: Tensor | None, kept: Tensor | None, spans: Spans, dtype: torch.dtype
 ) -> Any:
     """The present slots of ids [B, m] or [B, m, n]. Ids outside their field are left out."""
     module = native.load("_iofm_cpu")
@@ -50,7 +52,7 @@ def list_slots(
     ids = readable(ids if wide else ids.int())
     values = None if values is None else readable(values.to(dtype))
     slots = ids.shape[2] if ids.dim() == 3 else 1
-    return listing(ids, wide, values, kept, dims, ids.shape[0], ids.shape[1], slots)
+    return listing(ids, wide, values, kept, spans, ids.shape[0], ids.shape[1], slots)
 
 
 def table_sums(call: Call, bias: Tensor, linear: Tensor, table: Tensor | None) -> Sequence[Tensor]:

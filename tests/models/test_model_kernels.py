@@ -84,6 +84,14 @@ def test_a_second_derivative_is_that_of_plain_pytorch(name, monkeypatch):
     torch.testing.assert_close(fused, second())
 
 
+@pytest.mark.parametrize("name", ["lr", "fm", "ffm"])
+def test_fields_may_share_a_table(name):
+    dims = [7, 4, 7, 3]
+    model = random_model(name, dims, table_of=[2, 1, 2, 3], sparse=True).eval()
+    inputs = ragged_batch(30, dims, (2,))
+    torch.testing.assert_close(results(model, *inputs), plain_results(model, *inputs))
+
+
 def test_a_table_that_is_too_short_is_not_read_past_its_end():
     model = random_model("fm")
     model.embedding = torch.nn.Embedding(2, 3).double()

@@ -42,6 +42,9 @@ void differentiate_pool(const Sums<T> sums, const Read entries, int64_t batch,
       for (int entry = start, next; entry < end; entry = next) {
         next = entries.field_end(entry, end);
         if (next == entry + 1 && !owns(gradients, entry)) continue;
+        // Of this thread's, or it would take the line from another.
+        const int coming = entry + (owns(gradients, entry + kEntriesAhead) ? kEntriesAhead : 0);
+        __builtin_prefetch(gradients.table + gradients.targets[coming] * width + part.first);
         const Vec<T> gradient = upstream * (total - embed_field(sums, entries, entry, next, part));
         for (int at = entry; at < next; ++at) {
           if (!owns(gradients, at)) continue;

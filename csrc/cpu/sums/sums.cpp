@@ -21,6 +21,8 @@ namespace {
 
 constexpr int64_t kVectorsWorthAThread = 16384;
 
+using Spans = std::vector<std::pair<int32_t, int32_t>>;
+
 // Unlike a vector, it is not filled.
 template <typename T>
 std::unique_ptr<T[]> new_array(int64_t count) {
@@ -31,9 +33,10 @@ std::unique_ptr<T[]> new_array(int64_t count) {
 template <typename T>
 class Listed {
  public:
-  // `dims` has one entry for rows without fields. Values, and `kept` [B, m], may be None.
-  Listed(py::handle ids, bool wide_ids, py::handle values, py::handle kept,
-         const std::vector<int64_t>& dims, int64_t batch, int fields, int slots)
+  // `spans` holds each field's first table row and number of ids, and has one entry for rows
+  // without fields. Values, and `kept` [B, m], may be None.
+  Listed(py::handle ids, bool wide_ids, py::handle values, py::handle kept, const Spans& spans,
+         int64_t batch, int fields, int slots)
       : batch_(batch),
         fields_(fields),
         slots_(slots),
@@ -42,10 +45,11 @@ class Listed {
         field_of_(new_array<int32_t>(batch * fields * slots + 1)) {
     if (!values.is_none()) values_ = new_array<T>(batch * fields * slots + 1);
     std::vector<Range> ranges(fields);
-    for (size_t field = 0; field < dims.size(); table_rows_ += dims[field++]) {
-      ranges[field] = {int32_t(table_rows_), uint32_t(dims[field])};
+    for (int field = 0; field < fields; ++field) {
+      const auto [first, size] = spans.at(spans.size() == 1 ? 0 : field);
+      ranges[field] = {first, uint32_t(size)};
+      table_rows_ = std::max<int64_t>(table_rows_, first + size);
     }
-    if (dims.size() == 1) std::fill(ranges.begin(), ranges.end(), ranges[0]);
     const T* numbers = address<T>(values);
     const uint8_t* mask = address<uint8_t>(kept);
     wide_ids ? list(address<int64_t>(ids), numbers, mask, ranges.data())
@@ -207,7 +211,7 @@ template <typename T>
 void bind_listed(py::module_& module, const char* name) {
   using py::handle;
   py::class_<Listed<T>>(module, name)
-      .def(py::init<handle, bool, handle, handle, std::vector<int64_t>, int64_t, int, int>())
+      .def(py::init<handle, bool, handle, handle, Spans, int64_t, int, int>())
       .def("has_stray", &Listed<T>::has_stray)
       .def("count_distinct", &Listed<T>::count_distinct)
       .def("forward", &Listed<T>::forward)
