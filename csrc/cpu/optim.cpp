@@ -17,14 +17,21 @@
 #include <xmmintrin.h>
 #endif
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define IOFM_FOR_EACH_ISA __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
+#if !defined(__x86_64__) || !defined(__GLIBC__) || defined(__clang__)
 #define IOFM_FOR_EACH_ISA
+#elif __GNUC__ >= 12  // which has a name for AVX2 with FMA
+#define IOFM_FOR_EACH_ISA __attribute__((target_clones("avx512f", "arch=x86-64-v3", "default")))
+#else
+#define IOFM_FOR_EACH_ISA __attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 
 // A loop that has been unrolled first may not become vector code.
 #define IOFM_OVER_LANES _Pragma("GCC unroll 1")
+#ifdef __clang__
+#define IOFM_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define IOFM_INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 namespace iofm::optim {
 namespace {
@@ -33,7 +40,6 @@ constexpr int64_t kAll = -1;                // in place of a count of entries: e
 constexpr int64_t kTaskElements = 8192;     // the work that a thread takes at a time
 constexpr int64_t kSerialElements = 32768;  // below this, waking threads costs more than it saves
 constexpr int64_t kBlockElements = 1024;    // of each array: worked on while as many are prefetched
-constexpr int64_t kBlockRows = 16;
 constexpr int64_t kEntriesAhead = 16;
 constexpr int64_t kCacheLine = 64;
 
@@ -71,9 +77,17 @@ struct FlushSubnormals {
 
 IOFM_OPTIM_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
+// A choice by a factor of 1 or 0: of ?: the compiler makes branches, or slow masked stores.
+template <typename T>
+IOFM_OPTIM_INLINE T blend(T factor, T chosen, T other) {
+  return factor * chosen + (1 - factor) * other;
+}
+
 // One thread's part in a pass. kWidth is the row's width where the compiler should know it, or 0.
 template <typename T, bool kAdam, int kWidth>
 class Worker {
+  static constexpr int kBlockRows = kWidth == 1 ? 64 : 16;
+
  public:
   explicit Worker(const Pass& pass)
       : pass_(pass),
@@ -192,10 +206,11 @@ class Worker {
     }
   }
 
-  // A stretch waits for the square root and division of the one before, so rows take turns: through
-  // the stretches of the usual lengths, and then through each row's last.
+  // A stretch waits for the one before, so rows take turns: through the stretches of the usual
+  // lengths, and then through each row's last.
   IOFM_OPTIM_INLINE void replay(int count) {
     if (!spans_) spans_.emplace(pass_.rule);
+    stages_.resize(2 * std::max(width(), kBlockElements));
     Behind& rows = behind_;
     double most = 0;
     for (int i = 0; i < count; ++i) {
@@ -212,7 +227,7 @@ class Worker {
     }
     for (int round = 1, usual = 1; round < kMaxStretches && most > usual; ++round) {
       const Span<T> span = spans_->of<T, kAdam>(usual, spans_->powers(usual));
-      take_stretch(count, usual, [&](int) IOFM_OPTIM_LAMBDA { return span; });
+      take_stretch(count, usual, [&](int) IOFM_OPTIM_LAMBDA -> const Span<T>& { return span; });
       most -= usual;
       usual = (1 << round) / 2;
     }
@@ -233,38 +248,67 @@ class Worker {
   template <typename SpanOf>
   IOFM_OPTIM_INLINE void take_stretch(int count, double usual, SpanOf span_of) {
     Behind& rows = behind_;
-    const T decay = step_.decay, eps = step_.eps;
-    T first[kBlockRows], second[kBlockRows], is_due[kBlockRows];
+    Drifts<T, kAdam, kBlockRows> drifts;
+    drifts.decay = step_.decay, drifts.eps = step_.eps;
     IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
-      const Powers powers = span_of(i).powers;
-      const bool due = rows.steps[i] > usual;
-      is_due[i] = due ? 1 : 0;
-      rows.steps[i] -= due ? usual : 0;
-      first[i] = kAdam ? 1 / T(1 - rows.first_power[i] * powers.middle.first) : 1;
-      second[i] = kAdam ? 1 / T(1 - rows.second_power[i] * powers.middle.second) : 1;
-      rows.first_power[i] *= due ? powers.whole.first : 1;
-      rows.second_power[i] *= due ? powers.whole.second : 1;
+      const Span<T>& span = span_of(i);
+      const Betas& middle = span.powers.middle;
+      const T first = kAdam ? 1 / T(1 - rows.first_power[i] * middle.first) : 1;
+      const T second = kAdam ? 1 / T(1 - rows.second_power[i] * middle.second) : 1;
+      drifts.set(i, span.corrected(first, second), rows.mean_lr[i]);
     }
-    const auto drift_row = [&](int i, T* param, T* mean, T* squares) IOFM_OPTIM_LAMBDA {
-      drift<T, kAdam>(span_of(i).corrected(first[i], second[i]), rows.mean_lr[i], decay, eps, param,
-                      mean, squares, width());
-    };
-    if constexpr (kWidth == 1) {
-      IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
-        T param = lanes_.param[i], mean = lanes_.mean[i], squares = lanes_.squares[i];
-        drift_row(i, &param, &mean, &squares);
-        lanes_.param[i] = is_due[i] ? param : lanes_.param[i];
-        lanes_.mean[i] = is_due[i] ? mean : lanes_.mean[i];
-        lanes_.squares[i] = is_due[i] ? squares : lanes_.squares[i];
-      }
-    } else {
-      int due[kBlockRows], due_count = 0;  // a branch on each would be unpredictable
-      for (int i = 0; i < count; due_count += is_due[i++] > 0) due[due_count] = i;
+    T is_due[kBlockRows];
+    IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
+      const double due = 0.5 + std::copysign(0.5, rows.steps[i] - usual - 0.5);
+      const Betas whole = span_of(i).powers.whole;
+      is_due[i] = T(due);
+      rows.steps[i] -= due * usual;
+      rows.first_power[i] *= blend(due, whole.first, 1.0);
+      rows.second_power[i] *= blend(due, whole.second, 1.0);
+    }
+    kWidth == 1 ? drift_lanes(drifts, is_due) : drift_rows(drifts, is_due, count);
+  }
+
+  IOFM_OPTIM_INLINE void drift_lanes(const Drifts<T, kAdam, kBlockRows>& drifts, const T* is_due) {
+    T divisors[kBlockRows], pushes[kBlockRows];
+    IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
+      divisors[i] = drifts[i].divisor(lanes_.param[i], lanes_.squares[i]);
+    }
+    IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
+      pushes[i] = drifts[i].push(lanes_.param[i], lanes_.mean[i], divisors[i]);
+    }
+    IOFM_OVER_LANES for (int i = 0; i < kBlockRows; ++i) {
+      T param = lanes_.param[i], mean = lanes_.mean[i], squares = lanes_.squares[i];
+      drifts[i].apply(divisors[i], pushes[i], param, mean, squares);
+      lanes_.param[i] = blend(is_due[i], param, lanes_.param[i]);
+      lanes_.mean[i] = blend(is_due[i], mean, lanes_.mean[i]);
+      lanes_.squares[i] = blend(is_due[i], squares, lanes_.squares[i]);
+    }
+  }
+
+  IOFM_OPTIM_INLINE void drift_rows(const Drifts<T, kAdam, kBlockRows>& drifts, const T* is_due,
+                                    int count) {
+    int due[kBlockRows], due_count = 0;  // a branch on each would be unpredictable
+    for (int i = 0; i < count; due_count += is_due[i++] > 0) due[due_count] = i;
+    T *const param = param_, *const mean = mean_, *const squares = squares_;
+    T *const divisors = stages_.data(), *const pushes = divisors + stages_.size() / 2;
+    const int64_t numbers = width();
+    // Calls body(drift, place in the table, place in the stages) on each number of the due rows.
+    const auto for_each_number = [&](auto body) IOFM_OPTIM_LAMBDA {
       for (int n = 0; n < due_count; ++n) {
-        const int64_t at = rows.at[due[n]];
-        drift_row(due[n], param_ + at, mean_ + at, squares_ + at);
+        const Drift<T, kAdam> drift = drifts[due[n]];
+        const int64_t at = behind_.at[due[n]];
+        IOFM_INDEPENDENT for (int64_t i = 0; i < numbers; ++i) body(drift, at + i, n * numbers + i);
       }
-    }
+    };
+    for_each_number([=](const auto& drift, int64_t at, int64_t i)
+                        IOFM_OPTIM_LAMBDA { divisors[i] = drift.divisor(param[at], squares[at]); });
+    for_each_number([=](const auto& drift, int64_t at, int64_t i) IOFM_OPTIM_LAMBDA {
+      pushes[i] = drift.push(param[at], mean[at], divisors[i]);
+    });
+    for_each_number([=](const auto& drift, int64_t at, int64_t i) IOFM_OPTIM_LAMBDA {
+      drift.apply(divisors[i], pushes[i], param[at], mean[at], squares[at]);
+    });
   }
 
   const Pass& pass_;
@@ -274,7 +318,7 @@ class Worker {
   const Clock now_;
   const int64_t width_;
   const Step<T> step_;
-  std::vector<T> total_;
+  std::vector<T> total_, stages_;
   std::optional<Spans> spans_;
   Behind behind_{};
   Lanes lanes_{};

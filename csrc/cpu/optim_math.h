@@ -136,24 +136,53 @@ class Spans {
   double full_coast_;
 };
 
+// One number's way through a stretch, in three stages. As one chain, a square root and a division
+// would leave the core waiting; a loop over many numbers for each stage keeps it busy.
 template <typename T, bool kAdam>
-IOFM_OPTIM_INLINE void drift(const Stretch<T> s, T lr, T decay, T eps, T* __restrict param,
-                             T* __restrict mean, T* __restrict squares, int64_t width) {
-  const T stiffness = 2 * s.implicit * lr * decay * s.drive, feedback = s.implicit * decay;
-  // The floor keeps 0 / 0 out of a row that has never had a gradient.
-  const T offset = std::max(stiffness * stiffness / 2, T(1e-37));
-  for (int64_t i = 0; i < width; ++i) {
-    const T pull = decay * param[i];
-    const T divisor = std::sqrt(s.keep_held * squares[i] + s.gain_held * pull * pull) + eps;
-    T push = s.drive * pull;
-    if constexpr (kAdam) push += s.coast * mean[i];
-    push = lr * push / (divisor * (divisor + stiffness) + offset);
-    const T move = push * (divisor + stiffness / 2);
-    const T mean_pull = pull - feedback * push * (divisor + stiffness);
-    param[i] -= move;
-    squares[i] = s.keep * squares[i] + s.gain * std::abs(mean_pull * (pull - feedback * move));
-    if constexpr (kAdam) mean[i] = s.keep_mean * mean[i] + (1 - s.keep_mean) * mean_pull;
+struct Drift {
+  T decay, eps, keep_mean, keep, gain, keep_held, gain_held, coast, drive;
+  T stiffness, offset, feedback;
+
+  IOFM_OPTIM_INLINE T divisor(T param, T squares) const {
+    const T pull = decay * param;
+    return std::sqrt(keep_held * squares + gain_held * pull * pull) + eps;
   }
-}
+
+  IOFM_OPTIM_INLINE T push(T param, T mean, T divisor) const {
+    const T force = drive * (decay * param);
+    return (kAdam ? force + coast * mean : force) / (divisor * (divisor + stiffness) + offset);
+  }
+
+  IOFM_OPTIM_INLINE void apply(T divisor, T push, T& param, T& mean, T& squares) const {
+    const T pull = decay * param, move = push * (divisor + stiffness / 2);
+    const T mean_pull = pull - feedback * push * (divisor + stiffness);
+    param -= move;
+    squares = keep * squares + gain * std::abs(mean_pull * (pull - feedback * move));
+    if constexpr (kAdam) mean = keep_mean * mean + (1 - keep_mean) * mean_pull;
+  }
+};
+
+// The Drifts of several rows, member by member, so that a loop which sets them becomes vector code.
+template <typename T, bool kAdam, int kRows>
+struct Drifts {
+  T decay, eps;
+  T keep_mean[kRows], keep[kRows], gain[kRows], keep_held[kRows], gain_held[kRows];
+  T coast[kRows], drive[kRows], stiffness[kRows], offset[kRows], feedback[kRows];
+
+  IOFM_OPTIM_INLINE void set(int row, const Stretch<T> s, T lr) {
+    keep_mean[row] = s.keep_mean, keep[row] = s.keep, gain[row] = s.gain;
+    keep_held[row] = s.keep_held, gain_held[row] = s.gain_held;
+    coast[row] = lr * s.coast, drive[row] = lr * s.drive;
+    stiffness[row] = 2 * s.implicit * decay * drive[row];
+    // The floor keeps 0 / 0 out of a row that has never had a gradient.
+    offset[row] = std::max(stiffness[row] * stiffness[row] / 2, T(1e-37));
+    feedback[row] = s.implicit * decay;
+  }
+
+  IOFM_OPTIM_INLINE Drift<T, kAdam> operator[](int row) const {
+    return {decay,          eps,        keep_mean[row], keep[row],      gain[row],   keep_held[row],
+            gain_held[row], coast[row], drive[row],     stiffness[row], offset[row], feedback[row]};
+  }
+};
 
 }  // namespace iofm::optim

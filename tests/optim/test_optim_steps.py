@@ -106,6 +106,15 @@ def test_kernels_equal_the_reference(monkeypatch, name, backend, row_shape, coun
     assert_close(found, expected, rtol=1e-4, atol=1e-5, check_dtype=False, check_device=False)
 
 
+@pytest.mark.parametrize("width", [1, 16, 156, 1100])
+def test_the_cpu_kernel_over_many_blocks_of_rows(monkeypatch, name, width):
+    start = torch.randn(150, width)
+    batches = [(skewed_rows(150, 200), torch.randn(200, width), idle) for idle in (0, 2, 9, 40)]
+    found = run_with_gaps(name, start, "cpu", batches)
+    expected = run_with_gaps(name, start.double(), use_backend(monkeypatch, "reference"), batches)
+    assert_close(found, expected, rtol=1e-4, atol=1e-5, check_dtype=False)
+
+
 def test_float64_kernel_equals_the_reference_to_rounding(monkeypatch, name):
     start = torch.randn(5000, 3, dtype=torch.float64)
     batches = [(skewed_rows(5000, 200), torch.randn(200, 3), idle) for idle in (0, 7, 300, 50_000)]
