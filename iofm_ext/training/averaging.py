@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-_SAMPLES_PER_TIME_CONSTANT = 32
+_MOST_SAMPLES, _FEWEST_SAMPLES = 32, 6  # in a time constant
+_WEIGHTS_PER_STEP = 2**16  # reading so many is a small share of even the cheapest step
 
 
 class WeightAverage:
@@ -18,12 +19,14 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, time_constant: float, shortest_interval: int) -> None:
-        self.interval = max(shortest_interval, int(time_constant / _SAMPLES_PER_TIME_CONSTANT), 1)
         self._time_constant = time_constant
         state = model.state_dict(keep_vars=True)
         self._live = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
         self.tensors = {name: tensor.detach().clone() for name, tensor in self._live.items()}
         self.sampled_at = 0
+        cheap = sum(tensor.numel() for tensor in self.tensors.values()) / _WEIGHTS_PER_STEP
+        wanted = min(max(cheap, time_constant / _MOST_SAMPLES), time_constant / _FEWEST_SAMPLES)
+        self.interval = max(shortest_interval, int(wanted), 1)
 
     @torch.no_grad()
     def sample(self, step: int) -> None:

@@ -181,6 +181,12 @@ def test_the_average_is_exponential_and_forgets_the_untrained_weights():
     assert layer.bias.item() == 12
 
 
+@pytest.mark.parametrize(("weights", "interval"), [(10, 3), (10 * 2**16, 10), (2**21, 16)])
+def test_a_large_model_is_sampled_less_often_but_still_averaged(weights, interval):
+    layer = torch.nn.Linear(weights, 1, bias=False, device="meta")
+    assert WeightAverage(layer, 96.0, shortest_interval=1).interval == interval
+
+
 def test_averaging_reads_a_larger_table_less_often(monkeypatch):
     def weights_read(table_rows):
         sizes = []
