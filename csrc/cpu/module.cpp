@@ -3,10 +3,12 @@
 #include <pybind11/stl.h>
 
 #include "bindings.h"
+#include "cpu/entries/arrays.h"
 #include "cpu/interaction.h"
 #include "cpu/optim.h"
 #include "cpu/pages.h"
 #include "cpu/state.h"
+#include "cpu/sums/sums.h"
 
 namespace py = pybind11;
 using namespace iofm;
@@ -58,4 +60,7 @@ PYBIND11_MODULE(_iofm_cpu, module) {
     cpu::prefer_huge_pages(reinterpret_cast<void*>(memory), bytes);
   });
   bind_optimizers(module);
+  bind_sums(module);
+  entries::bind_parser(module);
+  entries::bind_encoder(module);
 }

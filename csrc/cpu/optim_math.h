@@ -6,11 +6,8 @@
 #include <cstdint>
 
 // Inlined loops take on the instruction set of the function that calls them.
-#if defined(__GNUC__)
-#define IOFM_OPTIM_INLINE inline __attribute__((always_inline))
-#else
-#define IOFM_OPTIM_INLINE inline
-#endif
+#define IOFM_OPTIM_LAMBDA __attribute__((always_inline))
+#define IOFM_OPTIM_INLINE inline IOFM_OPTIM_LAMBDA
 
 namespace iofm::optim {
 
@@ -75,6 +72,7 @@ class HalfPowers {
   }
 
   IOFM_OPTIM_INLINE double operator()(int64_t n) const {
+    if (n < 4096) return digits_[0][n & 63] * digits_[1][n >> 6];
     if (n >> 24) return std::pow(beta_, n / 2.0);
     return (digits_[0][n & 63] * digits_[1][(n >> 6) & 63]) *
            (digits_[2][(n >> 12) & 63] * digits_[3][n >> 18]);
@@ -88,20 +86,20 @@ class HalfPowers {
 // A power of beta1, and the same power of beta2.
 struct Betas {
   double first, second;
+};
 
-  Betas operator*(Betas other) const { return {first * other.first, second * other.second}; }
+struct Powers {
+  Betas whole, middle;  // to the power of a stretch's length, and of (length + 1) / 2
 };
 
 // What a stretch's constants owe to its length alone.
 template <typename T>
 struct Span {
   Stretch<T> uncorrected;
-  Betas whole, middle;  // to the power of the length, and of (length + 1) / 2
+  Powers powers;
 
-  // With Adam's bias corrections; `before` is to the power of the steps before the stretch.
-  IOFM_OPTIM_INLINE Stretch<T> corrected(Betas before) const {
-    const Betas bias = before * middle;
-    const T first = 1 / T(1 - bias.first), second = 1 / T(1 - bias.second);
+  // With Adam's bias corrections of the two moments, in the middle of the stretch.
+  IOFM_OPTIM_INLINE Stretch<T> corrected(T first, T second) const {
     Stretch<T> s = uncorrected;
     s.coast *= first;
     s.drive *= first;
@@ -118,16 +116,19 @@ class Spans {
 
   IOFM_OPTIM_INLINE Betas half_power(int64_t n) const { return {first_(n), second_(n)}; }
 
+  IOFM_OPTIM_INLINE Powers powers(int64_t length) const {
+    return {half_power(2 * length), half_power(length + 1)};
+  }
+
   template <typename T, bool kAdam>
-  IOFM_OPTIM_INLINE Span<T> of(int64_t length) const {
-    const T n = length, implicit = length > 1 ? 0.5 : 0;
-    if constexpr (!kAdam) return {{0, 1, n, 1, (n + 1) / 2, 0, n, implicit}, {}, {}};
-    const Betas whole = half_power(2 * length), middle = half_power(length + 1);
+  IOFM_OPTIM_INLINE Span<T> of(double length, Powers powers) const {
+    const T n = length, implicit = n > 1 ? 0.5 : 0;
+    if constexpr (!kAdam) return {{0, 1, n, 1, (n + 1) / 2, 0, n, implicit}, {}};
+    const auto [whole, middle] = powers;
     const double coast = full_coast_ * (1 - whole.first);
     return {{T(whole.first), T(whole.second), T(1 - whole.second), T(middle.second),
              T(1 - middle.second), T(coast), T(length - coast), implicit},
-            whole,
-            middle};
+            powers};
   }
 
  private:
@@ -135,24 +136,53 @@ class Spans {
   double full_coast_;
 };
 
+// One number's way through a stretch, in three stages. As one chain, a square root and a division
+// would leave the core waiting; a loop over many numbers for each stage keeps it busy.
 template <typename T, bool kAdam>
-IOFM_OPTIM_INLINE void drift(const Stretch<T> s, T lr, T decay, T eps, T* __restrict param,
-                             T* __restrict mean, T* __restrict squares, int64_t width) {
-  const T stiffness = 2 * s.implicit * lr * decay * s.drive, feedback = s.implicit * decay;
-  // The floor keeps 0 / 0 out of a row that has never had a gradient.
-  const T offset = std::max(stiffness * stiffness / 2, T(1e-37));
-  for (int64_t i = 0; i < width; ++i) {
-    const T pull = decay * param[i];
-    const T divisor = std::sqrt(s.keep_held * squares[i] + s.gain_held * pull * pull) + eps;
-    T push = s.drive * pull;
-    if constexpr (kAdam) push += s.coast * mean[i];
-    push = lr * push / (divisor * (divisor + stiffness) + offset);
-    const T move = push * (divisor + stiffness / 2);
-    const T mean_pull = pull - feedback * push * (divisor + stiffness);
-    param[i] -= move;
-    squares[i] = s.keep * squares[i] + s.gain * std::abs(mean_pull * (pull - feedback * move));
-    if constexpr (kAdam) mean[i] = s.keep_mean * mean[i] + (1 - s.keep_mean) * mean_pull;
+struct Drift {
+  T decay, eps, keep_mean, keep, gain, keep_held, gain_held, coast, drive;
+  T stiffness, offset, feedback;
+
+  IOFM_OPTIM_INLINE T divisor(T param, T squares) const {
+    const T pull = decay * param;
+    return std::sqrt(keep_held * squares + gain_held * pull * pull) + eps;
   }
-}
+
+  IOFM_OPTIM_INLINE T push(T param, T mean, T divisor) const {
+    const T force = drive * (decay * param);
+    return (kAdam ? force + coast * mean : force) / (divisor * (divisor + stiffness) + offset);
+  }
+
+  IOFM_OPTIM_INLINE void apply(T divisor, T push, T& param, T& mean, T& squares) const {
+    const T pull = decay * param, move = push * (divisor + stiffness / 2);
+    const T mean_pull = pull - feedback * push * (divisor + stiffness);
+    param -= move;
+    squares = keep * squares + gain * std::abs(mean_pull * (pull - feedback * move));
+    if constexpr (kAdam) mean = keep_mean * mean + (1 - keep_mean) * mean_pull;
+  }
+};
+
+// The Drifts of several rows, member by member, so that a loop which sets them becomes vector code.
+template <typename T, bool kAdam, int kRows>
+struct Drifts {
+  T decay, eps;
+  T keep_mean[kRows], keep[kRows], gain[kRows], keep_held[kRows], gain_held[kRows];
+  T coast[kRows], drive[kRows], stiffness[kRows], offset[kRows], feedback[kRows];
+
+  IOFM_OPTIM_INLINE void set(int row, const Stretch<T> s, T lr) {
+    keep_mean[row] = s.keep_mean, keep[row] = s.keep, gain[row] = s.gain;
+    keep_held[row] = s.keep_held, gain_held[row] = s.gain_held;
+    coast[row] = lr * s.coast, drive[row] = lr * s.drive;
+    stiffness[row] = 2 * s.implicit * decay * drive[row];
+    // The floor keeps 0 / 0 out of a row that has never had a gradient.
+    offset[row] = std::max(stiffness[row] * stiffness[row] / 2, T(1e-37));
+    feedback[row] = s.implicit * decay;
+  }
+
+  IOFM_OPTIM_INLINE Drift<T, kAdam> operator[](int row) const {
+    return {decay,          eps,        keep_mean[row], keep[row],      gain[row],   keep_held[row],
+            gain_held[row], coast[row], drive[row],     stiffness[row], offset[row], feedback[row]};
+  }
+};
 
 }  // namespace iofm::optim

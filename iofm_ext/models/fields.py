@@ -1,6 +1,7 @@
 """From ids numbered within each field to rows of one shared table."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import torch
@@ -189,6 +190,8 @@ class Fields(nn.Module):
             )
         # The table rows that each field brings.
         self.own_dims = [size * (owners[field] == field) for field, size in enumerate(field_dims)]
+        self.table_size, firsts = sum(self.own_dims), [0, *accumulate(self.own_dims)]
+        self.spans = [(firsts[owner], size) for owner, size in zip(owners, field_dims, strict=True)]
         dims, ends = torch.tensor(field_dims), torch.tensor(self.own_dims).cumsum(0)[owners]
         self.register_buffer("dims", dims, persistent=False)
         self.register_buffer("offsets", ends - dims, persistent=False)
@@ -202,6 +205,11 @@ class Fields(nn.Module):
 
     def forward(self, ids: Tensor, values: Tensor | None, dtype: torch.dtype) -> TableRows:
         """Of arguments that `check_arguments` has passed."""
+        return self.rows_of(ids, values, dtype, self.kept(ids))
+
+    def rows_of(
+        self, ids: Tensor, values: Tensor | None, dtype: torch.dtype, kept: Tensor | None
+    ) -> TableRows:
         dims, offsets = self.dims, self.offsets
         if ids.dim() == 3:
             dims, offsets = dims.unsqueeze(1), offsets.unsqueeze(1)
@@ -220,7 +228,7 @@ class Fields(nn.Module):
 
         present = ids >= 0 if any_absent else None
         rows = (ids.clamp(min=0) if any_absent else ids) + offsets
-        if (kept := self.kept(ids)) is not None:
+        if kept is not None:
             kept = kept if ids.dim() == 2 else kept.unsqueeze(2).expand_as(ids)
             present = kept if present is None else present & kept
         if values is not None:
