@@ -34,7 +34,7 @@ def measure(log: Path) -> dict[str, Any]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     from_disk = predictor.history.checks[-1].seconds
 
-    model, settings, (_, cache, valid), *_ = predictor.model, predictor.plan, decided.split
+    model, settings, (_, cache, valid, _) = predictor.model, predictor.plan, decided.split
     fresh = type(model)(model.field_dims, **model.config())
     history = fit(fresh, read(cache, 0, len(cache)), valid, settings, log.with_name("again"))
     from_memory = history.checks[-1].seconds
