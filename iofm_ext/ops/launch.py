@@ -112,4 +112,5 @@ def _table_gradient(problem: Problem, slots: Tensor, rows: Tensor | None, sparse
 
 # Torch 2.11 warns of segfaults at its first sparse tensor, even one whose checks were declined.
 with warnings.catch_warnings(action="ignore"):
-    torch.sparse_coo_tensor(size=(1,), device="cpu", check_invariants=False)
+    _zero = torch.zeros(1, dtype=torch.int64, device="cpu")
+    torch.sparse_coo_tensor(_zero[None], _zero, (1,), check_invariants=False)
