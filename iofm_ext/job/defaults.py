@@ -140,13 +140,15 @@ def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dic
     total = size.observations + continued.observations
     at_once = for_training(model, replace(size, observations=total))
     steps = math.ceil(size.rows / at_once["batch_size"])
-    boldness = 2 if size.validated else 1  # early stopping is a second guard
+    # Where early stopping has few rows or none, only a firm pull keeps pairs from fitting noise.
+    guarded = size.validated and size.observations > min(_TRICKLE, continued.observations)
+    pull, earlier_weight, rate = (0.5, 1, 2) if guarded else (4, 4, 1)
     return at_once | {
-        "table_decay": at_once["table_decay"] * total / size.observations / boldness,
-        "earlier_weight": 4 / boldness**2,
+        "table_decay": pull * at_once["table_decay"] * total / size.observations,
+        "earlier_weight": earlier_weight,
         "weight_decay": 0.0,
-        "learning_rate": boldness * at_once["learning_rate"],
+        "learning_rate": rate * at_once["learning_rate"],
         "average_epochs": max(at_once["average_epochs"], 32 / steps),
         "patience": min(at_once["patience"], max(100 / steps, 2)),
-        "epochs": at_once["epochs"] if size.validated else max(2, min(100 // steps, 20)),
+        "epochs": at_once["epochs"] if size.validated else max(2, min(100 // steps, 12)),
     }

@@ -40,6 +40,18 @@ def test_a_trickle_does_no_harm(good, kept_evidence, tmp_path):
     assert loss(model) < loss(good) + 0.003
 
 
+def test_a_trickle_fits_no_noise_among_many_fields():
+    rng = np.random.default_rng(0)
+    ids = rng.zipf(1.5, (9000, 20)) % 200
+    rows = pd.DataFrame(ids).astype(str).map("v{}".format).rename(columns=str)
+    clicks = rng.random(len(rows)) < np.where(ids[:, 0] == 1, 0.35, 0.08)
+    model = Classifier(refit=False, shrink=False).fit(rows[:3000], clicks[:3000])
+    before = model.evaluate(rows[6000:], clicks[6000:])["logloss"]
+    for start in range(3000, 6000, 200):
+        model.partial_fit(rows[start : start + 200], clicks[start : start + 200])
+    assert model.evaluate(rows[6000:], clicks[6000:])["logloss"] < before + 0.003
+
+
 def test_one_odd_row_moves_little(good):
     model = copy.deepcopy(good).partial_fit(FRESH[:1].assign(click=1 - FRESH.click[0]), "click")
     assert np.abs(model.predict_proba(FRESH) - good.predict_proba(FRESH)).mean() < 0.01
