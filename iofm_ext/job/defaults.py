@@ -39,11 +39,7 @@ def for_reading(rows: int, observations: float, continued: TrainedModel | None) 
     """Those that are needed to encode the rows, from an estimate of their number."""
     hold_out = 0.2 if observations < _FEW else min(0.1, _MOST_HELD_OUT_ROWS / observations)
     # So few rows cannot pull the model far, and stopping early on part of them would follow noise.
-    if (
-        continued
-        and _is_trusted(continued)
-        and observations <= min(_TRICKLE, continued.observations)
-    ):
+    if continued and _is_trusted(continued) and _is_trickle(observations, continued):
         hold_out = 0
     # Where a row counts many, an id that is in one row is not rare.
     min_count = 1 if observations >= 2 * rows else None
@@ -52,7 +48,7 @@ def for_reading(rows: int, observations: float, continued: TrainedModel | None) 
 
 def for_reading_a_log(rows: int, continued: TrainedModel | None) -> dict[str, Any]:
     """Users and items are never hashed."""
-    trickle = continued is not None and rows <= min(_TRICKLE, continued.observations)
+    trickle = continued is not None and _is_trickle(rows, continued)
     return {"hold_out": 0 if trickle else 0.1, "max_categories": _MOST_IDS}
 
 
@@ -60,6 +56,10 @@ def model_name(size: Size) -> str:
     if size.task == "recommend":
         return "fm"
     return "fm" if size.fieldless or size.fields > _MOST_ATTENDED_FIELDS else "iofm"
+
+
+def _is_trickle(observations: float, continued: TrainedModel) -> bool:
+    return observations <= min(_TRICKLE, continued.observations)
 
 
 def _is_trusted(continued: TrainedModel) -> bool:
@@ -141,7 +141,7 @@ def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dic
     at_once = for_training(model, replace(size, observations=total))
     steps = math.ceil(size.rows / at_once["batch_size"])
     # Where early stopping has few rows or none, only a firm pull keeps pairs from fitting noise.
-    guarded = size.validated and size.observations > min(_TRICKLE, continued.observations)
+    guarded = size.validated and not _is_trickle(size.observations, continued)
     pull, earlier_weight, rate = (0.5, 1, 2) if guarded else (4, 4, 1)
     return at_once | {
         "table_decay": pull * at_once["table_decay"] * total / size.observations,

@@ -41,6 +41,12 @@ def _best_first(scores: Floats, top: int | None) -> Integers:
     return contenders[np.argsort(-scores[contenders], kind="stable")[:top]]
 
 
+def finite(scores: np.ndarray) -> Floats:
+    if not np.isfinite(scores).all():
+        raise ValueError("a score is not finite: a row holds a value far too large to score")
+    return scores.astype(np.float64)
+
+
 class Predictor(TrainedModel):
     """`data` is anything that `iofm_ext.data.open_source` takes."""
 
@@ -74,10 +80,7 @@ class Predictor(TrainedModel):
             found = predict_scores(model, rows, shared_fields=shared_fields)
         else:
             found = predict_scores(model, rows)
-        scores = found.numpy().astype(np.float64)
-        if not np.isfinite(scores).all():
-            raise ValueError("a score is not finite: a row holds a value far too large to score")
-        return scores * self.output.scale + self.output.shift
+        return finite(found.numpy()) * self.output.scale + self.output.shift
 
     def completed(self, rows: Rows) -> Rows:
         """With the fields that the model supplies itself, if it has any."""

@@ -19,7 +19,7 @@ from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.models import Terms
 from iofm_ext.ranges import SIZE
-from iofm_ext.trained.predictor import Predictor, Ranking
+from iofm_ext.trained.predictor import Predictor, Ranking, finite
 from iofm_ext.training.metrics import Floats, Integers
 from iofm_ext.training.retrieval import Index, Sides
 from iofm_ext.training.top_metrics import TOP, Lists
@@ -79,7 +79,7 @@ class RecommendingPredictor(Predictor):
                         given[start + lines],
                         ranks + 1,
                         self._item_names[items[lines, ranks]],
-                        _finite(scores[lines, ranks]),
+                        finite(scores[lines, ranks]),
                     )
                     start += len(items)
 
@@ -134,7 +134,7 @@ class RecommendingPredictor(Predictor):
     def raw_scores(self, rows: Rows, shared_fields: Sequence[int] = ()) -> Floats:
         starts = range(0, len(rows), _SCORED_ROWS)
         parts = [self._index.own_scores(rows.take(slice(n, n + _SCORED_ROWS))) for n in starts]
-        return _finite(torch.cat(parts).cpu().numpy() if parts else np.empty(0))
+        return finite(torch.cat(parts).cpu().numpy() if parts else np.empty(0))
 
     def completed(self, rows: Rows) -> Rows:
         sides = self._index.sides
@@ -164,9 +164,3 @@ class RecommendingPredictor(Predictor):
 def _field(rows: Rows, number: int) -> tuple[Tensor, Tensor]:
     slots = slice(sum(rows.widths[:number]), sum(rows.widths[: number + 1]))
     return rows.ids[:, slots], rows.with_values().tensors()["values"][:, slots]
-
-
-def _finite(scores: np.ndarray) -> Floats:
-    if not np.isfinite(scores).all():
-        raise ValueError("a score is not finite: a row holds a value far too large to score")
-    return scores.astype(np.float64)

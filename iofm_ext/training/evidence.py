@@ -7,8 +7,7 @@ when the model is trained further (`anchoring.py`), and takes one number for eac
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from iofm_ext.models import Model
 from iofm_ext.training.batches import Batch, Feed
+from iofm_ext.training.randomness import own_draws, seed_draws
 from iofm_ext.training.settings import TrainSettings
 from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import Source, scan
@@ -114,10 +114,11 @@ def measure_softmax(
     feed = softmax.feed(settings)
     with (
         closing(feed.batches()) as batches,
-        _seeded(settings.seed, model.bias.device),
+        own_draws(model.bias.device),
         torch.enable_grad(),
         model.sparse_tables(bool(settings.sparse)),
     ):
+        seed_draws(settings.seed, model.bias.device)
         for batch in itertools.islice(batches, feed.steps_per_epoch):
             assert batch.weights is not None
             losses = torch.nn.functional.logsigmoid(softmax.margins(softmax.draw(batch)))
@@ -128,16 +129,6 @@ def measure_softmax(
     alike = {name: min(weight.shape[1], _ALIKE_IN_A_ROW) for name, weight in tables.items()}
     curvatures = {name: alike[name] * total.cpu() for name, total in sums.items()}
     return Evidence(observations, curvatures | {"bias": torch.zeros(1)})
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.cuda.device(gpus[0] if gpus else -1):
-        torch.default_generator.manual_seed(seed)
-        if gpus:
-            torch.cuda.manual_seed(seed)
-        yield
 
 
 def _probe(model: Model, batch: Batch, task: str, signs: torch.Generator) -> Tensor:

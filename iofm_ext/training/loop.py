@@ -18,6 +18,7 @@ from iofm_ext.training.checkpoint import Checkpoint
 from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.history import Check, History
 from iofm_ext.training.progress import Progress
+from iofm_ext.training.randomness import own_draws
 from iofm_ext.training.run import Run
 from iofm_ext.training.scoring import Validation, predict_scores
 from iofm_ext.training.settings import TrainSettings, choose_device
@@ -219,13 +220,7 @@ def _sweep_steps(model: Model, reads: int) -> int:
 @contextmanager
 def _in_training(model: Model, device: torch.device, sparse: bool) -> Iterator[None]:
     """Leaves the caller's random state, current GPU and choice of sparse tables as they were."""
-    gpus = [device] if device.type == "cuda" else []
-    with (
-        torch.random.fork_rng(gpus),
-        torch.cuda.device(gpus[0] if gpus else -1),
-        torch.enable_grad(),
-        model.sparse_tables(sparse),
-    ):
+    with own_draws(device), torch.enable_grad(), model.sparse_tables(sparse):
         try:
             model.to(device).train().zero_grad()
             yield

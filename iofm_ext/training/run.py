@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from iofm_ext.models import Model
@@ -20,6 +19,7 @@ from iofm_ext.training.batches import Batch, Feed
 from iofm_ext.training.checkpoint import Sections
 from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.history import Check, History
+from iofm_ext.training.randomness import seed_draws
 from iofm_ext.training.scoring import Validation
 from iofm_ext.training.settings import TrainSettings
 from iofm_ext.training.softmax import SampledSoftmax
@@ -150,10 +150,7 @@ class Run:
     def _seed_dropout(self) -> None:
         """The random state follows from the step, so a checkpoint holds that of every process."""
         entropy = [self._settings.seed, self.step, distributed.rank(), 2]
-        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seed_draws(int(np.random.SeedSequence(entropy).generate_state(1)[0]), self._device)
 
     def _check(self) -> Check | None:
         self._optimizer.catch_up()
