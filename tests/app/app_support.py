@@ -3,12 +3,14 @@
 import contextlib
 import io
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 from iofm_ext.cli import main
 from iofm_ext.data.synthetic import click_log
+from iofm_ext.training.checkpoint import Checkpoint
 
 QUICK = {"epochs": 2, "embed_dim": 4, "batch_size": 128}
 QUICK_FLAGS = ["--epochs", 2, "--embed-dim", 4, "--batch-size", 128, "--quiet"]
@@ -42,6 +44,19 @@ def refusal(*words):
     assert outcome.status != 0
     assert len(outcome.err.splitlines()) == 1, outcome.err
     return outcome.err
+
+
+def interrupted(*words, writes=1):
+    """A command that gets Ctrl-C once it has written so many checkpoints."""
+    write, left = Checkpoint.write, iter(range(writes - 1, -1, -1))
+
+    def write_and_count(*arguments):
+        write(*arguments)
+        if not next(left):
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Checkpoint, "write", write_and_count):
+        return attempt(*words)
 
 
 def train(file, out, *flags, label="click"):

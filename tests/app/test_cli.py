@@ -9,7 +9,17 @@ from dataclasses import fields
 import numpy as np
 import pandas as pd
 import pytest
-from app_support import QUICK_FLAGS, attempt, iofm, log, predict, refusal, train, written
+from app_support import (
+    QUICK_FLAGS,
+    attempt,
+    interrupted,
+    iofm,
+    log,
+    predict,
+    refusal,
+    train,
+    written,
+)
 from sklearn.metrics import log_loss, roc_auc_score
 
 import iofm_ext
@@ -162,17 +172,9 @@ def test_the_disk_cache_is_the_default_for_big_logs_and_is_removed(clicks, tmp_p
 def test_resume_after_ctrl_c_gives_the_unbroken_model(writes, clicks, tmp_path, monkeypatch):
     flags = ["--pretrain", "--dropout", 0.1]
     command = ["train", clicks, "--out", tmp_path / "m", *QUICK_FLAGS, *flags]
-    write, left = Checkpoint.write, iter(range(writes - 1, -1, -1))
-
-    def interrupted(*arguments):
-        write(*arguments)
-        if not next(left):
-            raise KeyboardInterrupt
-
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "write", interrupted)
         patch.setattr(Checkpoint, "is_due", lambda *_: True)
-        outcome = attempt(*command)
+        outcome = interrupted(*command, writes=writes)
     assert outcome.status == 130 and "--resume" in outcome.err
     assert not (tmp_path / "m").exists()
     assert "other data or settings" in refusal(*command, "--resume", "--seed", 5)

@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from app_support import QUICK_FLAGS, attempt, iofm, log, predict, train, written
+from app_support import QUICK_FLAGS, interrupted, iofm, log, predict, train, written
 
 import iofm_ext
 from iofm_ext import Classifier, Regressor
 from iofm_ext.data import Rows
 from iofm_ext.models import LR
 from iofm_ext.training import TrainSettings
-from iofm_ext.training.checkpoint import Checkpoint
 from iofm_ext.training.evidence import measure
 
 FRESH = log(4000, seed=99)
@@ -92,19 +91,11 @@ def test_a_linear_weights_curvature_follows_the_weight_of_its_rows(rows):
     assert torch.allclose(found[:200].view(-1, 2).mean(0), expected, rtol=0.1) and found[200] == 0
 
 
-def test_an_interrupted_continuation_resumes_exactly(tmp_path, monkeypatch):
+def test_an_interrupted_continuation_resumes_exactly(tmp_path):
     clicks = written(log(), tmp_path / "log.csv")
     earlier = train(clicks, tmp_path / "earlier", "--no-shrink")
     command = ["train", clicks, "--continue-from", earlier, *QUICK_FLAGS, "--out"]
-    write = Checkpoint.write
-
-    def interrupted(*arguments):
-        write(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "write", interrupted)
-        assert attempt(*command, tmp_path / "resumed").status == 130
+    assert interrupted(*command, tmp_path / "resumed").status == 130
     iofm(*command, tmp_path / "resumed", "--resume")
     iofm(*command, tmp_path / "unbroken")
     assert (predict(tmp_path / "resumed", clicks) == predict(tmp_path / "unbroken", clicks)).all()

@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from app_support import attempt, iofm, log, refusal, written
+from app_support import interrupted, iofm, log, refusal, written
 
 import iofm_ext
 from iofm_ext import Classifier, Ranker, Recommender, Regressor
 from iofm_ext.models import MODELS
-from iofm_ext.training.checkpoint import Checkpoint
 from iofm_ext.training.step import Step
 
 # Five steps: three to warm up, and two replays.
@@ -130,18 +129,10 @@ def test_training_further(replays, sparse):
 
 
 @pytest.mark.parametrize(("then", "flag"), [("cuda", "--dropout=0.3"), ("cpu", "--model=lr")])
-def test_resume_gives_the_unbroken_model(gpu, then, flag, command, tmp_path, monkeypatch):
+def test_resume_gives_the_unbroken_model(gpu, then, flag, command, tmp_path):
     command += ["--epochs", 2, "--checks-per-epoch", 1, "--sparse", flag, "--out"]
     written(ROWS[:40], tmp_path / "valid.csv")  # so that the second epoch is the one that is kept
-    write = Checkpoint.write
-
-    def interrupted(*arguments):
-        write(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "write", interrupted)
-        assert attempt(*command, tmp_path / "resumed").status == 130
+    assert interrupted(*command, tmp_path / "resumed").status == 130
     assert (tmp_path / "resumed.checkpoint").exists()
     iofm(*command, tmp_path / "resumed", "--resume", "--device", then)
     iofm(*command, tmp_path / "unbroken")
