@@ -179,23 +179,16 @@ def _logged(
     earlier = (
         (continued.encoder, continued.catalogue) if continued and continued.catalogue else None
     )
-    dataset = LogDataset(
-        read_log(opened.source, table, plan.encode_settings, earlier), opened.valid
-    )
+    log = read_log(opened.source, table, plan.encode_settings, earlier)
+    dataset = LogDataset(log, opened.valid)
     split = dataset.split(plan)
-    encoder, rows, validated = split.encoder, len(split.rows), split.valid is not None
-    roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
-    hold_out = plan.hold_out if validated and opened.valid is None else 0
-    weights = read(split.rows, 0, rows).tensors()["weights"].double()
+    weights = read(split.rows, 0, len(split.rows)).tensors()["weights"].double()
     if not weights.any():
         raise ValueError("every training row has a weight of zero")
     observations = float(weights.sum() ** 2 / weights.square().sum())
-    plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
-    dims, apart = encoder.field_dims[:-1], len(dataset.log.rows) > 1.02 * rows
-    size = defaults.Size(
-        plan.task, rows, observations, len(dims), sum(dims), False, validated, apart
-    )
-    return plan, dataset, split, size
+    plan = plan if opened.valid is None else replace(plan, hold_out=0)
+    plan, size = _measured(plan, split, observations, split.encoder.field_dims[:-1])
+    return plan, dataset, split, replace(size, apart=len(log.rows) > 1.02 * size.rows)
 
 
 def _encoded(
@@ -228,15 +221,23 @@ def _encoded(
     elif plan.task == "binary":
         observations *= rate_worth(split.rows)
 
+    plan, size = _measured(plan, split, observations, split.encoder.field_dims)
+    apart = bool(plan.time) or plan.group in split.encoder.columns
+    return plan, split, replace(size, apart=apart)
+
+
+def _measured(
+    plan: Plan, split: Split, observations: float, dims: list[int]
+) -> tuple[Plan, defaults.Size]:
+    """The plan with what the split has shown, and the size of fields with so many ids."""
     encoder, validated = split.encoder, split.valid is not None
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
     hold_out = plan.hold_out if validated else 0
     plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
-    dims = encoder.field_dims
     size = defaults.Size(
         plan.task, len(split.rows), observations, len(dims), sum(dims), encoder.fieldless, validated
     )
-    return plan, split, replace(size, apart=bool(plan.time) or plan.group in encoder.columns)
+    return plan, size
 
 
 def _fm_plan(plan: Plan, chosen: dict[str, Any], size: defaults.Size) -> Plan:

@@ -18,6 +18,7 @@ from iofm_ext.models import Model
 from iofm_ext.training import History, distributed
 from iofm_ext.training.evidence import Evidence, measure, measure_softmax
 from iofm_ext.training.loop import Fitting, OnCheck
+from iofm_ext.training.objective import LogObjective, Objective
 from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import Source, read
 from iofm_ext.training.storage import PathLike
@@ -140,14 +141,16 @@ class _Pass:
             print(text, file=sys.stderr, flush=True)
 
     def _fitting(self, plan: Plan, model: Model) -> Fitting:
+        held_by = self._earlier and self._earlier.times(plan.earlier_weight)
+        if self._softmax:
+            return Fitting(LogObjective(self._softmax, self.split.valid, plan, held_by))
         rows = self.split.rows
         valid: Source | None = self.split.valid
         scale, shift = self.output.scale, self.output.shift - self.split.encoder.label_origin
         if plan.task == "regression":
             rows = Standardized(rows, shift, scale)
             valid = None if valid is None else Standardized(valid, shift, scale)
-        held_by = self._earlier and self._earlier.times(plan.earlier_weight)
-        return Fitting(model, rows, valid, plan, scale, held_by, self._softmax)
+        return Fitting(Objective(model, rows, valid, plan, held_by, scale))
 
     def _run(self, name: str, fitting: Fitting, file: Path | None, on_check: Any) -> History:
         size = sum(parameter.numel() for parameter in fitting.model.parameters())

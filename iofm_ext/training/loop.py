@@ -13,19 +13,16 @@ from iofm_ext.models import Model
 from iofm_ext.models.tables import check_fits
 from iofm_ext.options import declared_in
 from iofm_ext.training import distributed
-from iofm_ext.training.batches import Feed
 from iofm_ext.training.checkpoint import Checkpoint
-from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.history import Check, History
+from iofm_ext.training.objective import Objective
 from iofm_ext.training.progress import Progress
 from iofm_ext.training.randomness import own_draws
 from iofm_ext.training.run import Run
-from iofm_ext.training.scoring import Validation, predict_scores
+from iofm_ext.training.scoring import predict_scores
 from iofm_ext.training.settings import TrainSettings, choose_device
-from iofm_ext.training.softmax import SampledSoftmax
-from iofm_ext.training.sources import Source, read, survey
+from iofm_ext.training.sources import Source, read
 from iofm_ext.training.storage import PathLike
-from iofm_ext.training.top_metrics import TopValidation
 
 OnCheck = Callable[[Check], object]  # one that returns True stops the run
 
@@ -52,48 +49,29 @@ def fit(
     run, for the caller to delete once the model is safe. `identity` is any further JSON that a
     resumed run must match. `label_scale` multiplies the RMSE of standardised labels.
     """
-    fitting = Fitting(model, train, valid, settings or TrainSettings(), label_scale)
+    settings = settings or TrainSettings()
+    if settings.task == "recommend":
+        raise ValueError("the recommend task needs a log's histories: use Recommender")
+    fitting = Fitting(Objective(model, train, valid, settings, label_scale=label_scale))
     return fitting.run(checkpoint, resume, progress, identity, on_check)
 
 
 class Fitting:
     """`fit` in two steps. The first writes nothing, and refuses whatever can be refused."""
 
-    def __init__(
-        self,
-        model: Model,
-        train: Source,
-        valid: Source | None,
-        settings: TrainSettings,
-        label_scale: float = 1.0,
-        held_by: Evidence | None = None,
-        softmax: SampledSoftmax | None = None,
-    ) -> None:
-        if settings.task == "recommend" and softmax is None:
-            raise ValueError("the recommend task needs a log's histories: use Recommender")
-        self._softmax = softmax
-        self.model, self._settings, self._held_by = model, settings, held_by
+    def __init__(self, objective: Objective) -> None:
+        model, train, settings = objective.model, objective.rows, objective.settings
+        self.model, self._objective, self._data = model, objective, objective.checksums
         self._device = choose_device(settings.device)
-        self._seen = seen = survey(train, settings.task, "training")
-        self._data = {"training data": seen.checksum, "validation data": None}
-        self._validation: Validation | TopValidation | None = (
-            softmax.validation if softmax else None
-        )
-        if valid is not None:
-            self._data["validation data"] = survey(valid, settings.task, "validation").checksum
-        if valid is not None and softmax is None:
-            self._validation = Validation(valid, settings.task, seen.label_range, label_scale)
-            self._validation.require(settings.monitored)
         batch_size = settings.batch_size_for(len(train))
-        self._feed = softmax.feed(settings) if softmax else Feed(train, settings, self._device)
-        if self._feed.smallest_batch < distributed.world_size():
+        if objective.feed.smallest_batch < distributed.world_size():
             raise ValueError(
                 f"{len(train)} rows in batches of {batch_size} cannot be shared among "
                 f"{distributed.world_size()} processes: raise batch_size, or use fewer processes"
             )
         self._reads = min(batch_size, len(train)) * read(train, 0, 1).ids.shape[1]
         self._sparse = _use_sparse(model, settings, self._device, self._reads)
-        _check_memory(model, settings, self._device, self._sparse, held_by is not None)
+        _check_memory(model, settings, self._device, self._sparse, objective.held_by is not None)
         predict_scores(model.to(self._device), read(train, 0, 2))  # a kernel may refuse its sizes
         self._agree(_describe(model, settings) | self._data)
 
@@ -107,25 +85,16 @@ class Fitting:
     ) -> History:
         if resume and checkpoint is None:
             raise ValueError("resume needs the path of a checkpoint")
-        model, settings, feed, seen = self.model, self._settings, self._feed, self._seen
+        objective = self._objective
+        model, settings, feed = self.model, objective.settings, objective.feed
         # What a user chose comes first, for an error names the first differences.
         described = {**_describe(model, settings), **(identity or {}), **self._data}
         self._agree(described)
         with ExitStack() as stack:
             stack.enter_context(distributed.reporting_lost_peers())
             stack.enter_context(_in_training(model, self._device, self._sparse))
-            _start_bias(model, settings.task, seen.mean_label)
-            sweep_steps = _sweep_steps(model, self._reads)
-            run = Run(
-                model,
-                feed,
-                self._validation,
-                settings,
-                seen.mean_weight,
-                sweep_steps,
-                self._held_by,
-                self._softmax,
-            )
+            _start_bias(model, settings.task, objective.seen.mean_label)
+            run = Run(objective, _sweep_steps(model, self._reads))
             file = None if checkpoint is None else Checkpoint(checkpoint, described)
             if file is not None and resume and (saved := file.read()) is not None:
                 run.load(*saved)

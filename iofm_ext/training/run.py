@@ -11,20 +11,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from iofm_ext.models import Model
 from iofm_ext.training import distributed
-from iofm_ext.training.anchoring import Anchored
 from iofm_ext.training.averaging import WeightAverage
 from iofm_ext.training.batches import Batch, Feed
 from iofm_ext.training.checkpoint import Sections
-from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.history import Check, History
+from iofm_ext.training.objective import Objective
 from iofm_ext.training.randomness import seed_draws
-from iofm_ext.training.scoring import Validation
-from iofm_ext.training.settings import TrainSettings
-from iofm_ext.training.softmax import SampledSoftmax
-from iofm_ext.training.step import GraphedStep, Step, build_optimizer
-from iofm_ext.training.top_metrics import TopValidation
+from iofm_ext.training.step import GraphedStep
 
 # The host looks at the loss, and may write a checkpoint, only after a leg of this many steps.
 LEG_STEPS = 32
@@ -34,30 +28,17 @@ _MOST_CHECKS_PER_EPOCH = 8
 class Run:
     """`sweep_steps` is how many steps cost about as much as one pass over all the weights."""
 
-    def __init__(
-        self,
-        model: Model,
-        feed: Feed,
-        validation: Validation | TopValidation | None,
-        settings: TrainSettings,
-        mean_weight: float,
-        sweep_steps: int,
-        held_by: Evidence | None = None,
-        softmax: SampledSoftmax | None = None,
-    ) -> None:
+    def __init__(self, objective: Objective, sweep_steps: int) -> None:
+        model, settings, validation = objective.model, objective.settings, objective.validation
         self._model, self._validation, self._settings = model, validation, settings
         self._device = next(model.parameters()).device
-        self._epoch_steps = feed.steps_per_epoch
+        self._epoch_steps = objective.feed.steps_per_epoch
         self._last_step = max(round(settings.epochs * self._epoch_steps), 1)
-        self._batch_weight = feed.rows_per_step * mean_weight
-        self._check_steps = self._plan_checks(feed, sweep_steps)
+        self._batch_weight = objective.batch_weight
+        self._check_steps = self._plan_checks(objective.feed, sweep_steps)
 
-        self._optimizer = (
-            Anchored(model, held_by, settings, self._batch_weight * self._epoch_steps)
-            if held_by and settings.table_decay
-            else build_optimizer(model, settings)
-        )
-        self._step = Step(model, self._optimizer, settings, self._batch_weight, softmax)
+        self._optimizer = objective.optimizer()
+        self._step = objective.step(self._optimizer)
         self._take_step: Callable[[Batch], None] = self._step
         if settings.cuda_graph and self._device.type == "cuda" and distributed.world_size() == 1:
             self._take_step = GraphedStep(self._step)

@@ -52,7 +52,7 @@ class SampledSoftmax:
         settings: TrainSettings,
     ) -> None:
         device, catalogue = choose_device(settings.device), positives.catalogue
-        self._model, self._rows, self._settings = model, rows, settings
+        self.model, self.rows, self._settings = model, rows, settings
         self._sides = sides = Sides(model, encoder, catalogue, settings.history_length, device)
         self.validation = TopValidation(positives.lists, sides) if positives.lists else None
         self._contexts = sides.bags(rows, sides.query_fields)
@@ -72,8 +72,8 @@ class SampledSoftmax:
 
     def feed(self, settings: TrainSettings) -> Feed:
         """Its batches hold the rows' numbers for ids."""
-        numbers = torch.arange(len(self._rows)).unsqueeze(1)
-        rows = Rows(numbers, labels=self._rows.labels, weights=self._rows.weights)
+        numbers = torch.arange(len(self.rows)).unsqueeze(1)
+        rows = Rows(numbers, labels=self.rows.labels, weights=self.rows.weights)
         return Feed(rows, replace(settings, unknown_rate=0.0), self._sides.device)
 
     def draw(self, batch: Batch) -> Draw:
@@ -102,7 +102,7 @@ class SampledSoftmax:
         contexts = contexts._replace(rows=torch.where(unknown, self._unknown, contexts.rows))
         history = history._replace(values=history.values * ~unknown[:, USER, None])
         rows, values = contexts.beside(history)
-        rate = self._model.fields.dropout
+        rate = self.model.fields.dropout
         return Bags(rows, values * (torch.rand_like(values) >= rate) / (1 - rate))
 
     def table_rows(self, draw: Draw) -> Tensor:
@@ -112,7 +112,7 @@ class SampledSoftmax:
 
     def margins(self, draw: Draw) -> Tensor:
         """The log-odds of each row's item against all others. Their logloss is the softmax's."""
-        vectors, biases, queries = self._sides.vectors(self._model, draw.items, draw.queries)
+        vectors, biases, queries = self._sides.vectors(self.model, draw.items, draw.queries)
         sizes = [len(queries), self._count]
         (own, others), (own_biases, other_biases) = vectors.split(sizes), biases.split(sizes)
         rivals = torch.addmm(draw.offsets + other_biases, queries, others.T)

@@ -16,7 +16,6 @@ from iofm_ext.optim import Adagrad, Adam
 from iofm_ext.training import distributed
 from iofm_ext.training.batches import Batch
 from iofm_ext.training.settings import TrainSettings
-from iofm_ext.training.softmax import SampledSoftmax
 
 _EAGER_STEPS = 3  # before a capture: they create optimizer state, load kernels and tune cuBLAS
 
@@ -69,14 +68,9 @@ class Step:
     """
 
     def __init__(
-        self,
-        model: Model,
-        optimizer: Updater,
-        settings: TrainSettings,
-        batch_weight: float,
-        softmax: SampledSoftmax | None = None,
+        self, model: Model, optimizer: Updater, settings: TrainSettings, batch_weight: float
     ) -> None:
-        self._model, self._optimizer, self._softmax = model, optimizer, softmax
+        self._model, self._optimizer = model, optimizer
         self._task, self._smoothing = settings.task, settings.label_smoothing
         self._parameters = list(model.parameters())
         self._lags = optimizer.lags and any(table.sparse for table in model.tables())
@@ -91,11 +85,6 @@ class Step:
         self.loss_sum = model.bias.new_zeros((), dtype=torch.float64)
 
     def __call__(self, batch: Batch) -> None:
-        if self._softmax is not None:
-            draw = self._softmax.draw(batch)
-            if self._lags:
-                self._optimizer.catch_up(self._softmax.table_rows(draw))
-            return self._descend(self._softmax.margins(draw), batch)
         if self._lags:  # for the whole batch in every process, or their tables would drift apart
             self._optimizer.catch_up(self._model.table_rows(batch.ids))
         if self._processes > 1:
