@@ -132,6 +132,13 @@ class RunOptions(Section):
         by_data=True,
         tasks=("binary", "regression"),
     )
+    crosses: bool = option(
+        False,
+        SWITCH,
+        "blend in a linear model on crosses of fields, as far as held-out rows favour it",
+        by_data=True,
+        tasks=("binary", "regression"),
+    )
     earlier_weight: float = option(
         1.0, STRENGTH, "the say of the earlier rows when training further", by_data=True
     )

@@ -105,6 +105,8 @@ def decide(
         refit=plan.refit and plan.hold_out > 0 and not plan.calibrate,
         pretrain=False if earlier else plan.pretrain,
         shrink=size.validated and chosen.get("shrink", defaults.shrinks(plan, continue_from)),
+        crosses=defaults.can_cross(size, continue_from)
+        and chosen.get("crosses", defaults.crosses(plan, size, continue_from)),
     )
     if plan.pretrain is not False:
         plan = replace(plan, fm=_fm_plan(plan, chosen, size))

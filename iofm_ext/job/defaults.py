@@ -76,6 +76,21 @@ def shrinks(plan: Plan, continued: TrainedModel | None) -> bool:
     )
 
 
+def can_cross(size: Size, continued: TrainedModel | None) -> bool:
+    return not size.fieldless and (continued.crosses is not None if continued else size.validated)
+
+
+def crosses(plan: Plan, size: Size, continued: TrainedModel | None) -> bool:
+    """Someone who names another model wants that one alone."""
+    if continued:
+        return size.rows <= CACHE_ABOVE_ROWS
+    return (
+        plan.model in ("iofm", "deepiofm")
+        and plan.task in ("binary", "regression")
+        and size.rows <= _REFIT_UP_TO_ROWS
+    )
+
+
 def for_training(model: Any, size: Size) -> dict[str, Any]:
     """A model passes over those of the model options that it does not take."""
     if size.task == "recommend":

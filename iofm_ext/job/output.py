@@ -12,8 +12,7 @@ from iofm_ext.data import Rows
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.weights import rate_worth
-from iofm_ext.models import Model
-from iofm_ext.training import metrics, predict_scores
+from iofm_ext.training import metrics
 from iofm_ext.training.calibration import platt_scaling
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.sources import Source, read, scan, survey
@@ -79,12 +78,12 @@ class Standardized:
         return replace(rows, labels=((rows.labels.double() - self.shift) / self.scale).float())
 
 
-def _validation(model: Model, split: Split) -> tuple[Floats, Floats, Floats]:
-    """The labels, the network's scores and the weights."""
+def _validation(scores: Floats, split: Split) -> tuple[Floats, Floats, Floats]:
+    """The held-out rows' labels, scores and weights."""
     valid = split.valid
     assert valid is not None and valid.labels is not None
     labels = valid.labels.double().numpy() + split.encoder.label_origin
-    return metrics.as_columns(labels, predict_scores(model, valid), valid.weights)
+    return metrics.as_columns(labels, scores, valid.weights)
 
 
 def _best_constant(plan: Plan, split: Split) -> float:
@@ -97,13 +96,13 @@ def _best_constant(plan: Plan, split: Split) -> float:
     )
 
 
-def trust(plan: Plan, model: Model, output: Output, split: Split) -> float:
+def trust(plan: Plan, scores: Floats, output: Output, split: Split) -> float:
     """The largest share of the scores' departure from the best constant that is safe to keep.
 
     Early stopping picks the luckiest check, and on few rows luck looks like signal. So the gain
     over the constant must exceed what labels without signal would give by chance.
     """
-    labels, scores, weights = _validation(model, split)
+    labels, scores, weights = _validation(scores, split)
     constant = _best_constant(plan, split)
     departures = scores * output.scale + output.shift - constant
     if plan.task == "binary":
@@ -133,9 +132,9 @@ def shrunk(plan: Plan, output: Output, split: Split, kept: float) -> Output:
     return Output(kept * output.scale, shift, output.bounds, (output.scale, output.shift))
 
 
-def calibrated(model: Model, output: Output, split: Split) -> Output:
+def calibrated(scores: Floats, output: Output, split: Split) -> Output:
     """The straight line through the network's scores that best fits the validation rows."""
-    labels, scores, weights = _validation(model, split)
+    labels, scores, weights = _validation(scores, split)
     if output.bounds is None:
         return Output(*platt_scaling(labels, scores, weights))
 

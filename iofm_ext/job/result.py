@@ -9,6 +9,7 @@ from iofm_ext.job.plan import Plan
 from iofm_ext.models import Model
 from iofm_ext.training import History
 from iofm_ext.training.access import Readers
+from iofm_ext.training.crosses.cells import Crosses
 from iofm_ext.training.evidence import Evidence
 
 
@@ -22,6 +23,7 @@ class TrainedModel:
     readers: Readers  # of the files that it came from, whose ids its vocabulary holds
     evidence: Evidence | None = None  # a file of format 1 has none
     catalogue: Catalogue | None = None  # a recommender's
+    crosses: Crosses | None = None  # blended with the network's scores, before `output`
 
     @property
     def observations(self) -> float:

@@ -15,9 +15,11 @@ from iofm_ext.job.output import Standardized, calibrated, label_scale, shrunk, t
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
-from iofm_ext.training import History, distributed
-from iofm_ext.training.evidence import Evidence, measure, measure_softmax
+from iofm_ext.training import History, distributed, predict_scores
+from iofm_ext.training.crosses.cells import Crosses
+from iofm_ext.training.evidence import Evidence, fading, measure, measure_softmax
 from iofm_ext.training.loop import Fitting, OnCheck
+from iofm_ext.training.metrics import Floats
 from iofm_ext.training.objective import LogObjective, Objective
 from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import Source, read
@@ -44,13 +46,13 @@ def run(
     first.say(job.split.encoder.schema())
     history, fm_history = first.train(files[0], files[1], on_check)
     plan, last = job.plan.describing(first.model), first
-    output = first.output
+    output, crosses = first.output, first.crosses()
     if plan.calibrate and job.split.valid is not None:
-        output = calibrated(first.model, output, job.split)
+        output = calibrated(first.held_out_scores(crosses), output, job.split)
     elif plan.calibrate and (earlier := job.continue_from):  # a trickle keeps the earlier line
         shift = earlier.output.shift - math.log(earlier.plan.negative_rate)
         output = replace(output, scale=earlier.output.scale, shift=shift)
-    kept = trust(plan, first.model, output, job.split) if plan.shrink else 1.0
+    kept = trust(plan, first.held_out_scores(crosses), output, job.split) if plan.shrink else 1.0
     if job.continue_from:  # more rows take no trust away, whatever a few held-out ones say
         kept = max(kept, job.continue_from.output.kept)
 
@@ -60,7 +62,7 @@ def run(
         again = replace(plan, epochs=history.best.epoch, fm=fm)
         last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
         last.train(files[2], files[3])
-        output = last.output
+        output, crosses = last.output, crosses and last.crosses(crosses)
     if kept < 1:
         first.say(f"validation shows little signal: scores keep {kept:.0%} of their spread")
         output = shrunk(plan, output, last.split, kept)
@@ -74,7 +76,7 @@ def run(
     whole = job.dataset.whole(plan) if plan.task == "recommend" and last is first else last.split
     catalogue = whole.positives.catalogue if whole.positives else None
     return TrainedModel(
-        plan, last.model, encoder, output, history, job.readers, last.evidence(), catalogue
+        plan, last.model, encoder, output, history, job.readers, last.evidence(), catalogue, crosses
     )
 
 
@@ -88,6 +90,7 @@ class _Pass:
 
     def __init__(self, job: Job, plan: Plan, split: Split, resume: bool, progress: bool) -> None:
         self.split, self._plan, self._resume, self._progress = split, plan, resume, progress
+        self._job = job
         earlier, dims = job.continue_from or job.from_fm, split.encoder.field_dims
         self.output = label_scale(plan, split, earlier.output if earlier else None)
         self._start = _checksum(earlier.model) if earlier else None
@@ -119,6 +122,28 @@ class _Pass:
             self.model.start_from(self._fm.model)
             self._start, self._fm = _checksum(self._fm.model), None
         return self._run(self._plan.model_name, self._main, file, on_check), fm_history
+
+    def crosses(self, first: Crosses | None = None) -> Crosses | None:
+        """`first` are those of the pass that had held-out rows."""
+        if not self._plan.crosses:
+            return None
+        from iofm_ext.job.blending import Blending  # which imports SciPy
+
+        blending = Blending(self._plan, self.split, self.output, self._observations)
+        if (earlier := self._job.continue_from) and earlier.crosses:
+            say = fading(earlier.observations, self._observations)
+            return blending.continued(earlier.crosses, say)
+        if first:
+            return blending.refitted(first, self._job.split.encoder)
+        if crosses := blending.chosen(self.held_out_scores(None)):
+            self.say(f"crosses of fields give {crosses.share:.0%} of each score")
+        return crosses
+
+    def held_out_scores(self, crosses: Crosses | None) -> Floats:
+        valid = self.split.valid
+        assert valid is not None
+        scores = predict_scores(self.model, valid).double().numpy()
+        return crosses.blended(scores, valid) if crosses else scores
 
     def evidence(self) -> Evidence:
         """Of all the rows that the model has been trained on."""

@@ -14,6 +14,7 @@ from iofm_ext.trained.migration import from_format_1
 from iofm_ext.trained.predictor import Predictor
 from iofm_ext.training import History, storage
 from iofm_ext.training.access import Readers
+from iofm_ext.training.crosses.cells import Crosses
 from iofm_ext.training.evidence import Evidence
 from iofm_ext.version import __version__
 
@@ -41,6 +42,9 @@ def save(trained: TrainedModel, path: storage.PathLike) -> None:
     if trained.catalogue:
         document["catalogue"], arrays = trained.catalogue.state()
         tensors |= {f"catalogue/{name}": torch.from_numpy(a.copy()) for name, a in arrays.items()}
+    if trained.crosses:
+        arrays = trained.crosses.arrays()
+        tensors |= {f"crosses/{name}": torch.from_numpy(a.copy()) for name, a in arrays.items()}
     storage.save(path, KIND, storage.FORMAT, tensors, document, trained.readers)
 
 
@@ -64,15 +68,16 @@ def load(path: storage.PathLike, model_class: type[Model] | None = None) -> Pred
         if plan.task == "recommend":
             arrays = {name: tensor.numpy() for name, tensor in part("catalogue/").items()}
             catalogue = Catalogue.from_state((document["catalogue"], arrays))
+        arrays = {name: tensor.numpy() for name, tensor in part("crosses/").items()}
+        crosses = Crosses(**arrays) if arrays else None
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise ValueError(f"{path} holds no model that this iofm_ext can build: {reason}") from None
     curvatures = part("evidence/")
     evidence = Evidence(document["observations"], curvatures) if curvatures else None
     readers = Readers.of(path)
-    return Predictor.of(
-        TrainedModel(plan, model.eval(), encoder, output, history, readers, evidence, catalogue)
-    )
+    parts = plan, model.eval(), encoder, output, history, readers, evidence, catalogue, crosses
+    return Predictor.of(TrainedModel(*parts))
 
 
 def _with_class(plan: Plan, model_class: type[Model] | None) -> Plan:

@@ -80,15 +80,18 @@ class Predictor(TrainedModel):
             found = predict_scores(model, rows, shared_fields=shared_fields)
         else:
             found = predict_scores(model, rows)
-        return finite(found.numpy()) * self.output.scale + self.output.shift
+        scores = finite(found.numpy())
+        scores = self.crosses.blended(scores, rows) if self.crosses else scores
+        return scores * self.output.scale + self.output.shift
 
     def completed(self, rows: Rows) -> Rows:
         """With the fields that the model supplies itself, if it has any."""
         return rows
 
     def terms(self, rows: Rows) -> Terms:
-        """The parts of the network's scores, for rows that are `completed`."""
-        return self.model.terms(*rows.to(self.model.bias.device).inputs())
+        """The parts of the scores before `output`, for rows that are `completed`."""
+        terms = self.model.terms(*rows.to(self.model.bias.device).inputs())
+        return self.crosses.blended_terms(terms, rows) if self.crosses else terms
 
     def finish(self, raw: Floats) -> Floats:
         """What users get for raw scores: probabilities, predicted values or ranking scores."""

@@ -26,6 +26,10 @@ _ALIKE_IN_A_LAYER = 50  # likewise, for its weights act together
 _FADING = 0.25  # old rows count less as newer ones arrive, so that a model can follow a drift
 
 
+def fading(observations: float, newer_observations: float) -> float:
+    return 1 / (1 + _FADING * newer_observations / observations)
+
+
 @dataclass(frozen=True)
 class Evidence:
     observations: float
@@ -48,7 +52,7 @@ class Evidence:
         return Evidence(factor * self.observations, curvatures)
 
     def faded_by(self, newer_observations: float) -> Evidence:
-        return self.times(1 / (1 + _FADING * newer_observations / self.observations))
+        return self.times(fading(self.observations, newer_observations))
 
     def plus(self, other: Evidence) -> Evidence:
         curvatures = {name: self.curvatures[name] + new for name, new in other.curvatures.items()}
