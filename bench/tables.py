@@ -6,8 +6,8 @@ A table whose file is not in the folder is left out; scikit-learn's bundled ones
 Classifiers are measured by test AUC, and regressors by test R^2. The linear model's strength of
 regularisation is cross-validated; the trees have their libraries' defaults.
 
-lme4/ and nycflights13/ hold those R packages' tables as CSV, and hospital/ the UCI table of diabetes
-in 130 US hospitals (Strack et al. 2014).
+lme4/ and nycflights13/ hold those R packages' tables as CSV, and hospital/ the UCI table of
+diabetes in 130 US hospitals (Strack et al. 2014).
 """
 
 import argparse

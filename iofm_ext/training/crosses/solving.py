@@ -11,7 +11,7 @@ from iofm_ext.training.crosses.cells import Crosses
 from iofm_ext.training.metrics import Floats, Integers
 
 _MOST_CELLS = 2_000_000  # training further forgets those with the fewest rows
-_COUNT_SPREAD = 0.15  # the prior's deviation, for the slope on a log count
+_COUNT_PRIOR = 1 / 32  # of the slope on a log count, beside that of the bias
 _STEPS, _TOLERANCE = 60, 1e-5
 
 
@@ -84,7 +84,7 @@ class Problem:
         size = len(self._keys)
         start = earlier.look_up(earlier.weights, self._keys)
         held = earlier.look_up(earlier.curvatures, self._keys)
-        spreads = np.full(len(self._found), _COUNT_SPREAD)
+        spreads = np.full(len(self._found), (_COUNT_PRIOR * priors[0]) ** 0.5)
         spreads[:size] = (held + 1 / priors[self._cross_of]) ** -0.5
         offsets = cells @ start
 
