@@ -37,6 +37,8 @@ from iofm_ext.training.access import Readers
 from iofm_ext.training.sources import read
 from iofm_ext.training.storage import PathLike
 
+_SAMPLED_ROWS = 1_000
+
 
 @dataclass(frozen=True)
 class Job:
@@ -200,7 +202,8 @@ def _encoded(
     estimate = dataset.source.estimate_rows()
 
     def settled(observations: float, **more: Any) -> Plan:
-        options = layered(defaults.for_reading(estimate, observations, continued), chosen, more)
+        suggested = defaults.for_reading(draft.model, estimate, observations, continued)
+        options = layered(suggested, chosen, more)
         if dataset.valid is not None:
             options["hold_out"] = 0
         return replace(draft, **options)
@@ -236,8 +239,11 @@ def _measured(
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
     hold_out = plan.hold_out if validated else 0
     plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
+    fields, first = len(dims), read(split.rows, 0, _SAMPLED_ROWS)
+    if encoder.fieldless:
+        fields = max(round(first.used_slots / len(first)), 1)
     size = defaults.Size(
-        plan.task, len(split.rows), observations, len(dims), sum(dims), encoder.fieldless, validated
+        plan.task, len(split.rows), observations, fields, sum(dims), encoder.fieldless, validated
     )
     return plan, size
 

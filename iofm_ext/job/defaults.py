@@ -16,7 +16,8 @@ _REFIT_UP_TO_ROWS = 100_000  # beyond, a tenth more rows adds too little for twi
 _TRICKLE, _FEW = 2_000, 5_000  # observations
 _MOST_HELD_OUT_ROWS = 200_000
 _MOST_ATTENDED_FIELDS = 256
-_BIG_LOG_ROWS = 2_000_000
+_LONG_LOG_ROWS, _BIG_LOG_ROWS = 500_000, 2_000_000
+_PLAIN_SUMS = ("lr", "fm", "ffm")  # nothing but their tables sets the size of a score
 _PAIRS_IN_A_RUN = 4e8
 _MOST_IDS = 100_000_000
 
@@ -28,21 +29,26 @@ class Size:
     task: str
     rows: int  # sets the work: batches, epochs and patience
     observations: float  # what the rows are worth, given their weights; sets sizes and penalties
-    fields: int  # 1 in rows without fields
+    fields: int  # in rows without fields, the usual number of features
     features: int
     fieldless: bool
     validated: bool
     apart: bool = False  # whether only the held-out rows show the latest time, or some groups' ids
 
 
-def for_reading(rows: int, observations: float, continued: TrainedModel | None) -> dict[str, Any]:
+def for_reading(
+    model: Any, rows: int, observations: float, continued: TrainedModel | None
+) -> dict[str, Any]:
     """Those that are needed to encode the rows, from an estimate of their number."""
     hold_out = 0.2 if observations < _FEW else min(0.1, _MOST_HELD_OUT_ROWS / observations)
     # So few rows cannot pull the model far, and stopping early on part of them would follow noise.
     if continued and _is_trusted(continued) and _is_trickle(observations, continued):
         hold_out = 0
-    # Where a row counts many, an id that is in one row is not rare.
-    min_count = 1 if observations >= 2 * rows else None
+    min_count = None
+    if observations >= 2 * rows:  # where a row counts many, an id that is in one row is not rare
+        min_count = 1
+    elif rows >= _LONG_LOG_ROWS:  # FFM would spend a vector for each field on an id
+        min_count = 20 if model == "ffm" else 5
     return {"hold_out": hold_out, "cache": rows > CACHE_ABOVE_ROWS, "min_count": min_count}
 
 
@@ -97,17 +103,23 @@ def for_training(model: Any, size: Size) -> dict[str, Any]:
         return _for_recommending(size)
     rows, seen, deep = size.rows, size.observations, "hidden" in models.option_names(model)
     batch_size = min(max(2 ** round(math.log2(2 * math.sqrt(rows))), 32), 4096)
+    learning_rate = 0.003 if deep or rows > _BIG_LOG_ROWS else 0.01
+    if plain := model in _PLAIN_SUMS:  # a step's cost is then the optimizer's, whatever the batch
+        larger = min(max(2 ** int(math.log2(rows / 48)), batch_size), 16_384) / batch_size
+        batch_size, learning_rate = int(larger * batch_size), learning_rate * min(larger, 2)
     steps = math.ceil(rows / batch_size)  # in an epoch
     roomy = seen >= 20_000 and size.fields <= 16 and size.features <= 1_000_000
     width = 32 if roomy else 16
     # Many fields on few rows overfit most, and there some fields can stand in for others.
     crowded = size.fields >= 30 and seen <= 100_000 and size.task == "binary"
     decay = (0.3 if crowded else 0.13) / math.sqrt(seen)
+    if plain:  # the fewer the fields, the more each has to say
+        decay *= min(max(size.fields / 28, 0.3), 1) ** 2
     tiny = seen < 1_000
     if tiny:
         decay = 0.01
     # Where the classes separate, the loss falls for ever, and early stopping never comes.
-    pairs_an_epoch = rows * size.fields**2 / 2
+    pairs_an_epoch = rows * size.fields ** (1 if size.fieldless else 2) / 2
     most_epochs = int(min(max(_PAIRS_IN_A_RUN / pairs_an_epoch, 12), max(100, 1000 / steps)))
     return {
         "model": model,
@@ -117,7 +129,7 @@ def for_training(model: Any, size: Size) -> dict[str, Any]:
         "attention_dim": width,
         "field_dropout": 0.1 if crowded else 0.0,
         "batch_size": batch_size,
-        "learning_rate": 0.003 if deep or rows > _BIG_LOG_ROWS else 0.01,
+        "learning_rate": learning_rate,
         "table_decay": 30 / max(seen, 300) if size.task == "regression" else decay,
         # On so few rows, I and O would otherwise grow to undo the tables' decay.
         "weight_decay": 0.01 if tiny else 0.0,

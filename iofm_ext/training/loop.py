@@ -158,9 +158,9 @@ def _use_sparse(model: Model, settings: TrainSettings, device: torch.device, rea
     """Whether tables get sparse gradients, when a step reads `reads` of their rows."""
     if settings.sparse is not None:
         return settings.sparse
-    if device.type == "cuda":  # Streaming through a table is cheap there, and sorting rows is not.
-        return any(table.num_embeddings > 16 * reads for table in model.tables())
-    return True
+    # On a GPU, streaming through a table is cheap, and sorting rows is not.
+    most_dense_rows = 16 * reads if device.type == "cuda" else reads
+    return any(table.num_embeddings > most_dense_rows for table in model.tables())
 
 
 def _check_memory(
