@@ -46,7 +46,7 @@ def _facts(predictor: Predictor, file_bytes: int) -> dict[str, Any]:
         "classes": encoder.classes,
         "columns": list(columns.values()),
         "plan": predictor.plan.to_json()["options"],
-        "metrics": history.best.metrics,  # on the validation rows, at the best check
+        "metrics": history.final or history.best.metrics,  # on the validation rows
         "size": {
             "parameters": sum(parameter.numel() for parameter in predictor.model.parameters()),
             "ids": sum(field.size for field in encoder.fields if field.shares is None),

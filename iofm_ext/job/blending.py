@@ -4,21 +4,25 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
 
 from iofm_ext.data import Encoder
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.output import Output, Standardized
 from iofm_ext.job.plan import Plan
-from iofm_ext.training.crosses.cells import Crosses, field_ids
+from iofm_ext.job.result import TrainedModel
+from iofm_ext.models import Model
+from iofm_ext.training import predict_scores
+from iofm_ext.training.crosses.cells import SHARES, Crosses, expected, field_ids
 from iofm_ext.training.crosses.search import search
 from iofm_ext.training.crosses.solving import Labelled, Problem, untrained
+from iofm_ext.training.evidence import fading
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.sources import Source, read
 
 _STRENGTHS = 4.0 ** np.arange(-3, 2)  # each multiplies the priors below
 _FIELD_PRIOR, _FOUND_PRIOR, _PAIR_PRIOR = 1 / 4, 1, 1 / 16
-_SHARES, _LEAST_SHARE = np.linspace(0, 0.9, 10), 0.15
+_LEAST_SHARE = 0.15
+_JUDGING_ROWS, _REMEMBERED_ROWS = 20_000, 2_000
 _MANY_IDS, _MOST_PAIRED = 32, 9
 _UNCROSSED_KINDS = ("multi", "history", "vector", "value")  # one id does not stand for them
 
@@ -53,12 +57,10 @@ class Blending:
             losses.append(valid.loss(problem.solve(strength * start.priors).scores(valid.ids)))
             if losses[-1] > min(losses):
                 break
-        noise = 2 * valid.loss(scores) / valid.weights.sum() if valid.squared else 1
-        strength = np.exp(_expected(np.log(_STRENGTHS[: len(losses)]), losses, noise))
-        crosses = problem.solve(strength * start.priors)
-        lead = crosses.scores(valid.ids) - scores
-        share = _expected(_SHARES, [valid.loss(scores + s * lead) for s in _SHARES], noise)
-        return replace(crosses, share=np.array(share)) if share > _LEAST_SHARE else None
+        strength = expected(np.log(_STRENGTHS[: len(losses)]), _unlikelihoods(valid, losses))
+        crosses = problem.solve(np.exp(strength) * start.priors)
+        crosses = replace(crosses, share_losses=_share_losses(valid, scores, crosses))
+        return crosses if crosses.share > _LEAST_SHARE else None
 
     def _searched(self) -> Crosses:
         fields = self._split.encoder.fields
@@ -82,15 +84,32 @@ class Blending:
             names = list(itertools.compress(encoder.field_names, factors))
             if numbers.keys() >= set(names):
                 priors[tuple(numbers[name] for name in names)] = prior
-        start = replace(untrained(priors, self._rows), share=first.share)
+        start = replace(untrained(priors, self._rows), share_losses=first.share_losses)
         return Problem(start, self._rows, counts=True).solve(start.priors)
 
-    def continued(self, earlier: Crosses, fading: float) -> Crosses:
-        """`fading` multiplies the say of the earlier rows."""
-        faded = replace(earlier, curvatures=earlier.curvatures * np.float32(fading))
-        return Problem(faded, self._rows).solve(earlier.priors)
+    def reweighed(self, earlier: TrainedModel, network: Model) -> Crosses:
+        """Before training further, the new rows are unseen, and tell which part is better now."""
+        crosses, size = earlier.crosses, len(self._split.rows)
+        assert crosses is not None
+        recent = read(self._split.rows, max(size - _JUDGING_ROWS, 0), size)
+        rows = self._labelled(recent, self._worth)
+        losses = _share_losses(rows, predict_scores(network, recent).double().numpy(), crosses)
+        losses += crosses.share_losses * np.exp(-len(recent) / _REMEMBERED_ROWS)
+        say = np.float32(fading(earlier.observations, self._rows.weights.sum()))
+        return replace(
+            crosses, share_losses=losses - losses.min(), curvatures=say * crosses.curvatures
+        )
+
+    def continued(self, earlier: Crosses) -> Crosses:
+        return Problem(earlier, self._rows).solve(earlier.priors)
 
 
-def _expected(choices: Floats, losses: list[float], noise: float) -> float:
-    """Their mean, weighted by likelihood. On few rows, the best one would follow chance."""
-    return float(choices @ special.softmax(-np.array(losses) / max(noise, 1e-9)))
+def _share_losses(rows: Labelled, scores: Floats, crosses: Crosses) -> Floats:
+    lead = crosses.scores(rows.ids) - scores
+    return _unlikelihoods(rows, [rows.loss(scores + share * lead) for share in SHARES])
+
+
+def _unlikelihoods(rows: Labelled, losses: list[float]) -> Floats:
+    """A regression's noise is taken to be what the best leaves."""
+    variance = 2 * min(losses) / (rows.weights.sum() or 1) if rows.squared else 1
+    return np.array(losses) / max(variance, 1e-9)

@@ -12,13 +12,15 @@ from iofm_ext.data import Rows
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.weights import rate_worth
-from iofm_ext.training import metrics
-from iofm_ext.training.calibration import platt_scaling
+from iofm_ext.models import Model
+from iofm_ext.training import metrics, predict_scores
+from iofm_ext.training.calibration import platt_scaling, shift_to_rate
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.sources import Source, read, scan, survey
 
 _CALIBRATION_ROUNDS = 20
 _TRUSTS = 0.9 ** np.arange(66)
+_SAMPLED_RUNS, _RUN_ROWS = 100, 500
 _HARMLESS_LOSS = 0.002  # in logloss, or as a share of RMSE
 
 
@@ -33,6 +35,7 @@ class Output:
     shift: float = 0.0
     bounds: tuple[float, float] | None = None  # a regression's predictions stay within these
     unshrunk: tuple[float, float] | None = None  # the scale and shift before `shrunk`, if any
+    fresh_shift: float = 0.0  # the part of the shift that training further inherits
 
     @property
     def kept(self) -> float:
@@ -86,6 +89,13 @@ def _validation(scores: Floats, split: Split) -> tuple[Floats, Floats, Floats]:
     return metrics.as_columns(labels, scores, valid.weights)
 
 
+def held_out_metrics(plan: Plan, scores: Floats, output: Output, split: Split) -> dict[str, float]:
+    assert split.valid is not None
+    labels, scores, weights = _validation(scores * output.scale + output.shift, split)
+    found = metrics.summarize(plan.task, labels, scores, weights, split.valid.groups, output.bounds)
+    return {name: value for name, value in found.items() if not math.isnan(value)}
+
+
 def _best_constant(plan: Plan, split: Split) -> float:
     """As a raw score."""
     mean = survey(split.rows, plan.task, "training").mean_label + split.encoder.label_origin
@@ -129,7 +139,26 @@ def trust(plan: Plan, scores: Floats, output: Output, split: Split) -> float:
 def shrunk(plan: Plan, output: Output, split: Split, kept: float) -> Output:
     """Rows keep their order."""
     shift = kept * output.shift + (1 - kept) * _best_constant(plan, split)
-    return Output(kept * output.scale, shift, output.bounds, (output.scale, output.shift))
+    return replace(
+        output, scale=kept * output.scale, shift=shift, unshrunk=(output.scale, output.shift)
+    )
+
+
+def level_bias(model: Model, rows: Source) -> None:
+    """Averaged and early-stopped weights can predict far fewer positives than their rows had."""
+    size, gap = len(rows), max(len(rows) // _SAMPLED_RUNS, _RUN_ROWS)
+    sample = Rows.concat([read(rows, start, start + _RUN_ROWS) for start in range(0, size, gap)])
+    assert sample.labels is not None
+    columns = metrics.as_columns(sample.labels, predict_scores(model, sample), sample.weights)
+    if 0 < (rate := survey(rows, "binary", "training").mean_label) < 1 and columns[2].any():
+        model.bias.detach().add_(shift_to_rate(*columns, rate))
+
+
+def fresh_shift(scores: Floats, output: Output, split: Split) -> float:
+    """What rows that were held out at random need on top: a model is surer of its own rows."""
+    labels, scores, weights = _validation(scores * output.scale + output.shift, split)
+    rate = survey(split.rows, "binary", "training").mean_label
+    return shift_to_rate(labels, scores, weights, rate) if 0 < rate < 1 else 0.0
 
 
 def calibrated(scores: Floats, output: Output, split: Split) -> Output:

@@ -7,23 +7,36 @@ import sys
 import zlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.decide import Job
-from iofm_ext.job.output import Standardized, calibrated, label_scale, shrunk, trust
+from iofm_ext.job.output import (
+    Output,
+    Standardized,
+    calibrated,
+    fresh_shift,
+    held_out_metrics,
+    label_scale,
+    level_bias,
+    shrunk,
+    trust,
+)
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
 from iofm_ext.training import History, distributed, predict_scores
 from iofm_ext.training.crosses.cells import Crosses
-from iofm_ext.training.evidence import Evidence, fading, measure, measure_softmax
+from iofm_ext.training.evidence import Evidence, measure, measure_softmax
 from iofm_ext.training.loop import Fitting, OnCheck
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.objective import LogObjective, Objective
 from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import Source, read
 from iofm_ext.training.storage import PathLike
+
+if TYPE_CHECKING:
+    from iofm_ext.job.blending import Blending
 
 
 def run(
@@ -46,15 +59,14 @@ def run(
     first.say(job.split.encoder.schema())
     history, fm_history = first.train(files[0], files[1], on_check)
     plan, last = job.plan.describing(first.model), first
-    output, crosses = first.output, first.crosses()
-    if plan.calibrate and job.split.valid is not None:
-        output = calibrated(first.held_out_scores(crosses), output, job.split)
-    elif plan.calibrate and (earlier := job.continue_from):  # a trickle keeps the earlier line
-        shift = earlier.output.shift - math.log(earlier.plan.negative_rate)
-        output = replace(output, scale=earlier.output.scale, shift=shift)
-    kept = trust(plan, first.held_out_scores(crosses), output, job.split) if plan.shrink else 1.0
-    if job.continue_from:  # more rows take no trust away, whatever a few held-out ones say
-        kept = max(kept, job.continue_from.output.kept)
+    crosses = first.crosses()
+    scored = job.split.valid is not None and plan.task in ("binary", "regression")
+    scores = first.held_out_scores(crosses) if scored else None
+    output, kept = _corrected(job, first.output, scores)
+    if scores is not None:
+        history.final = held_out_metrics(plan, scores, output, job.split)
+        if crosses:
+            first.say(f"crosses bring {plan.monitor} to {history.final[plan.monitored]:.4f}")
 
     if plan.refit and history.stopped not in ("diverged", "callback"):
         first.say("training again with the held-out rows, for as many epochs as were best")
@@ -62,13 +74,14 @@ def run(
         again = replace(plan, epochs=history.best.epoch, fm=fm)
         last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
         last.train(files[2], files[3])
-        output, crosses = last.output, crosses and last.crosses(crosses)
+        output = replace(last.output, fresh_shift=output.fresh_shift)
+        crosses = crosses and last.crosses(crosses)
     if kept < 1:
         first.say(f"validation shows little signal: scores keep {kept:.0%} of their spread")
         output = shrunk(plan, output, last.split, kept)
 
     # Keeping a share r of the negatives multiplies every row's odds by 1 / r.
-    output = replace(output, shift=output.shift + math.log(plan.negative_rate))
+    output = replace(output, shift=output.shift + output.fresh_shift + math.log(plan.negative_rate))
     encoder = last.split.encoder
     if encoder.classes:
         first.say(f"scores are the probability of the class {encoder.classes[1]!r}")
@@ -78,6 +91,30 @@ def run(
     return TrainedModel(
         plan, last.model, encoder, output, history, job.readers, last.evidence(), catalogue, crosses
     )
+
+
+def _corrected(job: Job, output: Output, scores: Floats | None) -> tuple[Output, float]:
+    """From the held-out rows' scores: the line, and the share of its spread to keep."""
+    plan, split, earlier = job.plan, job.split, job.continue_from
+    if plan.calibrate and scores is not None:
+        output = calibrated(scores, output, split)
+    elif plan.calibrate and earlier:  # a trickle keeps the earlier line
+        shift = earlier.output.shift - math.log(earlier.plan.negative_rate)
+        output = replace(output, scale=earlier.output.scale, shift=shift)
+    elif earlier:
+        output = replace(output, fresh_shift=earlier.output.fresh_shift)
+    kept = trust(plan, scores, output, split) if plan.shrink and scores is not None else 1.0
+    if earlier:  # more rows take no trust away, whatever a few held-out ones say
+        return output, max(kept, earlier.output.kept)
+    if _keeps_the_rate(plan) and scores is not None and plan.hold_out and not plan.time:
+        shift = fresh_shift(scores, shrunk(plan, output, split, kept), split)
+        output = replace(output, fresh_shift=shift)
+    return output, kept
+
+
+def _keeps_the_rate(plan: Plan) -> bool:
+    """Whether the predicted positives are to be as many as the training rows had."""
+    return plan.task == "binary" and not (plan.calibrate or plan.label_smoothing)
 
 
 def checkpoint_files(checkpoint: PathLike) -> list[Path]:
@@ -98,6 +135,7 @@ class _Pass:
             grown = earlier.model.grown(dims) if earlier else None
         self._observations = plan.observations * len(split.rows) / len(job.split.rows)
         self._earlier: Evidence | None = None
+        self._earlier_crosses: Crosses | None = None
         self._softmax: SampledSoftmax | None = None
         if grown is not None and job.continue_from:
             self.model = grown
@@ -121,23 +159,25 @@ class _Pass:
             fm_history = self._run("fm", self._fm, fm_file, None)
             self.model.start_from(self._fm.model)
             self._start, self._fm = _checksum(self._fm.model), None
-        return self._run(self._plan.model_name, self._main, file, on_check), fm_history
+        if self._plan.crosses and (earlier := self._job.continue_from) and earlier.crosses:
+            self._earlier_crosses = self._blending().reweighed(earlier, self.model)
+        history = self._run(self._plan.model_name, self._main, file, on_check)
+        if _keeps_the_rate(self._plan) and not self._earlier and self.model.bias.requires_grad:
+            level_bias(self.model, self.split.rows)
+        return history, fm_history
 
     def crosses(self, first: Crosses | None = None) -> Crosses | None:
-        """`first` are those of the pass that had held-out rows."""
-        if not self._plan.crosses:
-            return None
+        """After `train`. `first` are those of the pass that had held-out rows."""
+        if self._earlier_crosses:
+            return self._blending().continued(self._earlier_crosses)
+        if first:
+            return self._blending().refitted(first, self._job.split.encoder)
+        return self._blending().chosen(self.held_out_scores(None)) if self._plan.crosses else None
+
+    def _blending(self) -> Blending:
         from iofm_ext.job.blending import Blending  # which imports SciPy
 
-        blending = Blending(self._plan, self.split, self.output, self._observations)
-        if (earlier := self._job.continue_from) and earlier.crosses:
-            say = fading(earlier.observations, self._observations)
-            return blending.continued(earlier.crosses, say)
-        if first:
-            return blending.refitted(first, self._job.split.encoder)
-        if crosses := blending.chosen(self.held_out_scores(None)):
-            self.say(f"crosses of fields give {crosses.share:.0%} of each score")
-        return crosses
+        return Blending(self._plan, self.split, self.output, self._observations)
 
     def held_out_scores(self, crosses: Crosses | None) -> Floats:
         valid = self.split.valid

@@ -1,4 +1,4 @@
-"""Platt scaling: the straight line through raw scores that gives the best probabilities."""
+"""Straight lines through raw scores that give better probabilities."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -7,6 +7,20 @@ from iofm_ext.training.metrics import Floats, as_columns, sigmoid
 
 _NEWTON_STEPS = 50
 _STEP_LENGTHS = 0.5 ** np.arange(30)
+
+
+def shift_to_rate(labels: Floats, scores: Floats, weights: Floats, rate: float) -> float:
+    """The shift after which rows like this sample are predicted positive at the `rate` of them all.
+
+    A sample with more positives than its share has higher scores too, as far as they tell labels.
+    """
+    weights = weights / weights.sum()
+    chances, own_rate = sigmoid(scores), weights @ labels
+    told = min(weights @ (chances - weights @ chances) ** 2 / (rate * (1 - rate)), 1)
+    target, shift = np.clip(rate + told * (own_rate - rate), 1e-9, 1 - 1e-9), 0.0
+    for step in _STEP_LENGTHS:  # a bisection, within 4 either way
+        shift += 2 * step * np.sign(target - weights @ sigmoid(scores + shift))
+    return float(shift)
 
 
 def platt_scaling(

@@ -27,6 +27,7 @@ class History:
     checks: list[Check] = field(default_factory=list)
     best_index: int | None = None
     stopped: str | None = None  # "epochs", "patience", "callback" or "diverged"; None until then
+    final: dict[str, float] | None = None  # validation metrics with the crosses and calibration
 
     @property
     def best(self) -> Check:

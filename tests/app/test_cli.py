@@ -154,9 +154,9 @@ def test_no_command_overwrites_an_input(saved, tmp_path):
 def test_the_disk_cache_is_the_default_for_big_logs_and_is_removed(clicks, tmp_path, monkeypatch):
     seen, fit = [], job.stages.Fitting
 
-    def spy(model, rows, *others, **named):
-        seen.append(type(rows).__name__)
-        return fit(model, rows, *others, **named)
+    def spy(objective):
+        seen.append(type(objective.rows).__name__)
+        return fit(objective)
 
     monkeypatch.setattr(job.stages, "Fitting", spy)
     monkeypatch.setattr(job.defaults, "CACHE_ABOVE_ROWS", 100)

@@ -90,7 +90,7 @@ def test_validation_rows_can_be_given():
     newer = log(200, seed=1)
     valid = newer.drop(columns="click"), newer["click"]
     fitted = Classifier(**QUICK).fit(X, Y, valid=valid)
-    assert fitted.history_.best.metrics == pytest.approx(fitted.evaluate(*valid))
+    assert fitted.history_.final == pytest.approx(fitted.evaluate(*valid))
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-9, 0), (1e12, 0), (1, 1.7e9), (-3, 5)])

@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 import sweep
 from app_support import QUICK, QUICK_FLAGS, iofm, log, predict, refusal, train, written
+from scipy.special import logit
 
 import iofm_ext
 from iofm_ext import Classifier, Regressor, job
@@ -38,9 +39,9 @@ def test_flags_parameters_and_the_manual_follow_the_declarations():
 def test_every_stage_of_the_refit_has_the_validated_plan(monkeypatch):
     plans, fitting = [], job.stages.Fitting
 
-    def spy(model, rows, valid, plan, *rest):
-        plans.append(replace(plan, epochs=1, fm=None).to_json()["options"])
-        return fitting(model, rows, valid, plan, *rest)
+    def spy(objective):
+        plans.append(replace(objective.settings, epochs=1, fm=None).to_json()["options"])
+        return fitting(objective)
 
     monkeypatch.setattr(job.stages, "Fitting", spy)
     fitted = Classifier(epochs=1, pretrain=True).fit(log(1100), "click")  # 880 rows, then 1,100
@@ -101,12 +102,14 @@ def test_a_model_of_format_one_scores_as_it_did_and_is_saved_anew(name, tmp_path
 def test_a_checkpoint_of_format_one_resumes_or_is_left(tmp_path):
     checkpoint = Path(shutil.copy(OLD / "interrupted.checkpoint", tmp_path / "m.checkpoint"))
     flags = ["--embed-dim=2", "--attention-dim=2", "--rank=2", "--no-refit", "--no-shrink"]
+    flags.append("--no-crosses")
     command = ["train", OLD / "rows.csv", "--out", tmp_path / "m", "--resume", *flags]
     assert "epochs was 3, now 4" in refusal(*command, "--epochs", 4, "--quiet")
     assert checkpoint.read_bytes() == (OLD / "interrupted.checkpoint").read_bytes()
     assert "resuming" in iofm(*command, "--epochs", 3).err
     expected = pd.read_csv(OLD / "scores.csv")["interrupted"].to_numpy()
-    assert predict(tmp_path / "m", OLD / "rows.csv")[:12] == pytest.approx(expected, abs=1e-4)
+    # The weights are the same, and the bias is then set by the rate of positives.
+    assert np.ptp(logit(predict(tmp_path / "m", OLD / "rows.csv")[:12]) - logit(expected)) < 1e-3
 
 
 @pytest.mark.parametrize(

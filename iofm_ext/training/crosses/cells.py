@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,6 +11,13 @@ import torch
 from iofm_ext.data.rows import ABSENT, Rows
 from iofm_ext.models import Terms
 from iofm_ext.training.metrics import Floats, Integers
+
+SHARES = np.linspace(0, 0.9, 10)
+
+
+def expected(choices: Floats, losses: Floats) -> float:
+    """Their mean, weighted by likelihood. On few rows, the best one would follow chance."""
+    return float(np.average(choices, weights=np.exp(losses.min() - losses)))
 
 
 def field_ids(rows: Rows) -> Integers:
@@ -33,10 +41,14 @@ class Crosses:
     factors: Integers  # [fields, crosses]; random, and 0 where the field is not in the cross
     offsets: Integers  # [crosses]; random too
     priors: Floats  # [crosses]: the variance of a cell's weight before any row is seen
-    share: Floats  # []
+    share_losses: Floats  # for each of SHARES, the negative log-likelihood of unseen rows
     keys: Integers  # [cells], ascending
     weights: np.ndarray  # float32 [cells]
     curvatures: np.ndarray  # float32 [cells]: how firmly the rows so far hold each weight
+
+    @cached_property
+    def share(self) -> float:
+        return expected(SHARES, self.share_losses)
 
     def keys_of(self, ids: Integers) -> Integers:
         """[n, crosses], of `field_ids`."""
@@ -62,7 +74,7 @@ class Crosses:
         """A cross's weight is shared evenly among the pairs of its fields."""
         parts = torch.from_numpy(self.parts(field_ids(rows)) * self.share).to(terms.linear)
         members = torch.from_numpy(self.factors != 0).to(parts)
-        kept, alone = 1 - float(self.share), members.sum(0) == 1
+        kept, alone = 1 - self.share, members.sum(0) == 1
         first, second = torch.triu_indices(len(members), len(members), 1, device=parts.device)
         joins = members[first] * members[second]  # [pairs, crosses]
         pairs = parts / joins.sum(0).clamp(min=1) @ joins.T

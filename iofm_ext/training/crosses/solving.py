@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, sparse, special
 
 from iofm_ext.data.rows import ABSENT
-from iofm_ext.training.crosses.cells import Crosses
+from iofm_ext.training.crosses.cells import SHARES, Crosses
 from iofm_ext.training.metrics import Floats, Integers
 
 _MOST_CELLS = 2_000_000  # training further forgets those with the fewest rows
@@ -51,8 +51,8 @@ def untrained(priors: dict[tuple[int, ...], float], rows: Labelled) -> Crosses:
     for cross, fields in enumerate(priors):
         factors[list(fields), cross] = random.integers(1, 2**32, size=len(fields))
     bias = np.array([rows.best_constant()], np.float32)
-    variances, share = np.array([*priors.values()], np.float64), np.array(1.0)
-    return Crosses(factors, offsets, variances, share, offsets[:1], bias, np.zeros_like(bias))
+    variances, losses = np.array([*priors.values()], np.float64), np.zeros_like(SHARES)
+    return Crosses(factors, offsets, variances, losses, offsets[:1], bias, np.zeros_like(bias))
 
 
 class Problem:
