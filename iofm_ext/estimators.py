@@ -137,9 +137,9 @@ class Estimator(_Parameters, BaseEstimator):
     def save(self, path: PathLike) -> None:
         model_file.save(self._fitted(), path)
 
-    def export(self, path: PathLike) -> float:
-        """Write ONNX to `path` and the encoding to `path`.json; returns onnxruntime's error."""
-        return export_onnx(self._fitted(), path)
+    def export(self, path: PathLike, encoded: bool = False) -> float:
+        """Write ONNX that takes raw columns, or if `encoded` ids; returns onnxruntime's error."""
+        return export_onnx(self._fitted(), path, encoded)
 
     @property
     def model_(self) -> Model:

@@ -55,9 +55,12 @@ def build_parser() -> argparse.ArgumentParser:
     explain.add_argument("--heatmap", metavar="PNG", help="draw field-by-field contributions")
     explain.add_argument("--curves", metavar="PNG", help="draw the model's learning curves")
 
-    export = command("export", "write a model as ONNX, with its encoding beside it")
+    export = command("export", "write a model as one ONNX file that takes the raw columns")
     export.add_argument("model", metavar="MODEL")
     export.add_argument("--out", metavar="ONNX", help="default: MODEL.onnx")
+    export.add_argument(
+        "--encoded", action="store_true", help="take ids, and describe the encoding in ONNX.json"
+    )
 
     info = command("info", "show a model's columns, plan, metrics and size")
     info.add_argument("model", metavar="MODEL")

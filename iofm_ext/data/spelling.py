@@ -22,7 +22,7 @@ MISSING = ""
 INFINITIES = ("inf", "-inf")
 SEQUENCES = (list, tuple, set, frozenset, np.ndarray)
 # Below this size a fraction is rounded to float32, so that a float32 column matches its text.
-_ROUNDED_BELOW = 2.0**20
+ROUNDED_BELOW = 2.0**20
 
 # What pandas reads as missing must be missing in a file too; so are a spreadsheet's error values.
 _MISSING_WORDS = (
@@ -65,7 +65,7 @@ AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 def normalised(value: Any, decimal: str | None = None) -> Key:
     """`meaning`, with fractions as `rounded` leaves them."""
     key = meaning(value, decimal)
-    if type(key) is float and -_ROUNDED_BELOW < key < _ROUNDED_BELOW:
+    if type(key) is float and -ROUNDED_BELOW < key < ROUNDED_BELOW:
         return _number_key(*_FLOAT32.unpack(_FLOAT32.pack(key)))
     return key
 
@@ -84,7 +84,7 @@ def all_normalised(cells: Sequence[Any], decimal: str | None) -> list[Key]:
 
 
 def rounded(numbers: np.ndarray) -> np.ndarray:
-    small = np.abs(numbers) < _ROUNDED_BELOW
+    small = np.abs(numbers) < ROUNDED_BELOW
     numbers[small] = numbers[small].astype(np.float32)
     return numbers
 

@@ -1,9 +1,11 @@
 """Coders observe a column's training rows, then turn its cells into ids. See also `quantities`."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from iofm_ext.data.read.blocks import Column, factorised, positions_within
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.data.settings import EncodeSettings
 from iofm_ext.data.spelling import MISSING
+
+if TYPE_CHECKING:
+    from iofm_ext.graph import CellGraph, FieldValues
 
 Encoded = tuple[np.ndarray, np.ndarray | None]  # a field's ids and values: [rows] or [rows, slots]
 
@@ -105,6 +110,11 @@ class Coder:
     def encode(self, column: Column) -> list[Encoded]:
         return [(column.per_row(self.vocabularies[""].ids(column)), None)]
 
+    def emit(self, graph: CellGraph) -> list[FieldValues]:
+        """`encode` as part of an ONNX graph, with an input for the column."""
+        vocabulary = self.vocabularies[""]
+        return [graph.field(vocabulary.emit(graph, vocabulary.graph_input(graph, self.column)))]
+
     def feature_name(self, part: str, id: int) -> str:
         return self.vocabularies[part].name(id)
 
@@ -140,6 +150,12 @@ class DateCoder(Coder):
             for part, numbers in self._parts(column).items()
         ]
 
+    def emit(self, graph: CellGraph) -> list[FieldValues]:
+        digits = self.format.digits
+        holds = f"date: seconds or milliseconds since 1970, or {digits or 'YYYYMMDD'}"
+        parts = graph.calendar_parts(graph.input(self.column, np.float64, holds), digits)
+        return [graph.field(v.emit(graph, parts[part])) for part, v in self.vocabularies.items()]
+
 
 class ListCoder(Coder):
     """Several categories in a cell. Each of n has the value 1 / sqrt(n), to tame long lists."""
@@ -172,6 +188,12 @@ class ListCoder(Coder):
         ids[owners, positions_within(lengths)] = found[found != ABSENT]
         values = (ids != ABSENT) / np.sqrt(np.maximum(lengths, 1))[:, None]
         return [(column.per_row(ids), column.per_row(values.astype(np.float32)))]
+
+    def emit(self, graph: CellGraph) -> list[FieldValues]:
+        vocabulary = self.vocabularies[""]
+        ids = vocabulary.emit(graph, vocabulary.graph_input(graph, self.column, f"{self.column}.n"))
+        present = ((ids > ABSENT) & ~ids.equals(vocabulary.missing_id)).to(np.float32)
+        return [graph.field(ids, present / present.sum(1, keep=True).op("Max", 1).op("Sqrt"))]
 
 
 class HistoryCoder(ListCoder):

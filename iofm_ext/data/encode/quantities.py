@@ -1,7 +1,9 @@
 """Coders for numbers whose size matters."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +15,9 @@ from iofm_ext.data.encode.vocabulary import Vocabulary
 from iofm_ext.data.read.blocks import Column
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.data.spelling import has_digit, meaning
+
+if TYPE_CHECKING:
+    from iofm_ext.graph import CellGraph, FieldValues, Value
 
 _SMALL_TABLE = 30_000  # rows
 _FEWEST_FOR_KNOTS = 10  # distinct numbers
@@ -115,6 +120,18 @@ class NumberCoder(Coder):
         pairs = np.array([ids, np.where(upper_share > 0, ids + 1, ABSENT)], np.int32).T
         return [(column.per_row(pairs), column.per_row(values))]
 
+    def emit(self, graph: CellGraph) -> list[FieldValues]:
+        vocabulary = self.vocabularies[""]
+        numbers = cells = vocabulary.graph_input(graph, self.column)
+        ids = vocabulary.emit(graph, cells, self.kind != "number" or not vocabulary.buckets)
+        if cells.is_text:  # 1,5 and $5 are numbers that the graph cannot read; 12 kg may be none
+            numbers = graph.parsed(cells)
+            other = r"\PL*" if self.kind == "number" or self.facts.get("any_text") else ".*"
+            unread = cells.matches(rf"{other}\d{other}") & numbers.op("IsNaN")
+            graph.refuse(unread & ids.equals(UNKNOWN))
+        knots = self.facts.get("knots")
+        return [graph.field(ids, next_share=graph.share_between(numbers, knots) if knots else None)]
+
     def _word_ids(self, column: Column, numbers: np.ndarray) -> np.ndarray:
         """The ids of the values that are no numbers; UNKNOWN for those that are."""
         ids = np.zeros(len(numbers), np.int32)
@@ -173,6 +190,17 @@ class ValueCoder(Coder):
         ids = np.where(np.isnan(matrix), ABSENT, np.arange(1, matrix.shape[1] + 1, dtype=np.int32))
         return [(column.per_row(ids), column.per_row(values.astype(np.float32)))]
 
+    def _graph_matrix(self, graph: CellGraph) -> Value:
+        return graph.rounded(graph.input(self.column, np.float64, "number")).widened()
+
+    def emit(self, graph: CellGraph) -> list[FieldValues]:
+        matrix, mean = self._graph_matrix(graph), np.array(self.facts["mean"])
+        graph.refuse(matrix.op("IsInf"))
+        scaled = (matrix - mean) / np.array(self.facts["deviation"])
+        values = scaled.op("Clip", -_MOST_DEVIATIONS, _MOST_DEVIATIONS) / math.sqrt(len(mean))
+        ids = graph.constant(np.arange(1, len(mean) + 1))
+        return [graph.field(ids, values.unless(matrix.op("IsNaN"), 0).to(np.float32))]
+
     def feature_name(self, part: str, id: int) -> str:
         return "(value)" if id else UNKNOWN_NAME
 
@@ -182,6 +210,9 @@ class VectorCoder(ValueCoder):
 
     def _matrix(self, column: Column) -> np.ndarray:
         return self.format.matrix(column)
+
+    def _graph_matrix(self, graph: CellGraph) -> Value:
+        return graph.input(self.column, np.float32, "vector", self.format.length).to(np.float64)
 
     def slots(self, column: Column) -> int:
         return self.format.length

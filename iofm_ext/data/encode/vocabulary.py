@@ -1,22 +1,32 @@
 """The ids of one field, and the counts that they are chosen from."""
 
+from __future__ import annotations
+
 import operator
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import compress, count, filterfalse, repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from iofm_ext.data.cells.numbers import Normalised, Number
 from iofm_ext.data.cells.text import Text
 from iofm_ext.data.encode.features import UNKNOWN, UNKNOWN_NAME
-from iofm_ext.data.read.blocks import Column
+from iofm_ext.data.read.blocks import Column, Place
 from iofm_ext.data.rows import ABSENT
-from iofm_ext.data.spelling import MISSING, Key, all_normalised, loose_key
+from iofm_ext.data.spelling import MISSING, MISSING_WORDS, Key, all_normalised, has_digit, loose_key
+
+if TYPE_CHECKING:
+    from iofm_ext.graph import CellGraph, Value
 
 FEW_VALUES = 256  # so few are words, where case means nothing, rather than ids, where it may
+_EXACT_BELOW = 2**53  # as a double
+_TRUTHS = [
+    case(word) for word in ("yes", "no", "true", "false") for case in (str, str.title, str.upper)
+]
 
 
 class Counts:
@@ -160,6 +170,51 @@ class Vocabulary:
                     ids[position] = first + zlib.crc32(str(key).encode(errors="replace")) % buckets
         return np.array(ids, np.int32)
 
+    def _by_number(self) -> dict[Key, int]:
+        """The ids that numbers find, however they are spelt."""
+        return {
+            key: id
+            for key, id in (self._by_sense | self._ids).items()
+            if not isinstance(key, str) and id > 0 and abs(key) < _EXACT_BELOW
+        }
+
+    def graph_input(self, graph: CellGraph, name: str, width: str | None = None) -> Value:
+        """Numbers, if a double tells every id; else text."""
+        if not isinstance(self.format, Number):
+            return graph.input(name, object, "text", width)
+        told = {*self._by_number().values(), self.missing_id}.issuperset(self._ids.values())
+        if told and not self.buckets and all(map(has_digit, filter(None, self.spelt.values()))):
+            return graph.input(name, np.float64, "number", width)
+        return graph.input(name, object, "number or word", width)
+
+    def emit(self, graph: CellGraph, cells: Value, binned: bool = False) -> Value:
+        """`ids` as a graph, and if `binned` the bins too. Text is spelt as it was in training."""
+        words = [*self.values, *self.twins, *self.spelt.values()] if cells.is_text else []
+        texts = list(dict.fromkeys(map(str, [MISSING, *words, *sorted(MISSING_WORDS), *_TRUTHS])))
+        found = dict(zip(texts, self.ids(Column("", texts, None, Place(""))).tolist(), strict=True))
+        edges = self.edges if binned else None
+        if not cells.is_text:
+            if self.buckets:
+                raise NotImplementedError("its parts are hashed")
+            return graph.number_ids(cells, self._by_number(), edges, found[MISSING])
+        if isinstance(self.format, Number) and self.format.whole:
+            cells = graph.without_point_zero(cells)
+        ids = graph.lookup(cells, found, UNKNOWN)
+        if isinstance(self.format, Number):
+            numbers = graph.parsed(cells)
+            by_number = graph.number_ids(numbers, self._by_number(), edges, UNKNOWN)
+            ids = ids.unless(ids.equals(UNKNOWN), by_number)
+        if not self.buckets:
+            return ids
+        new = ids.equals(UNKNOWN)
+        if isinstance(self.format, Normalised):  # which hashes a number as Python prints it
+            if any(isinstance(key, float) for key in self.values):
+                raise NotImplementedError("it hashes fractions as Python prints them")
+            whole = numbers.equals(numbers // 1) & (numbers.op("Abs") < _EXACT_BELOW)
+            graph.refuse(new & ~(whole | numbers.op("IsNaN") | cells.matches(r"-?[1-9]\d*")))
+            cells = cells.unless(whole, numbers.where(whole, 0).to(np.int64).to(object))
+        return ids.unless(new, graph.bucket(cells, new, self.buckets) + self.first_bucket)
+
     def name(self, id: int) -> str:
         if 0 <= id - self.first_bucket < self.buckets:
             return f"(bucket {id - self.first_bucket})"
@@ -181,6 +236,8 @@ class Vocabulary:
             "edges": self.edges,
             "buckets": self.buckets,
             "first_bucket_id": self.first_bucket,
+            "twins": self.twins,
+            "lenient": self.lenient,
         }
 
     def state(self) -> dict[str, Any]:
