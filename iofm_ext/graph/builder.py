@@ -106,6 +106,10 @@ class Value:
     def sum(self, axis: int, keep: bool = False) -> Value:
         return self.op("ReduceSum", np.array([axis]), keepdims=int(keep))
 
+    def highest(self, axis: int) -> Value:
+        """Of ids, along an axis that stays; -1 if there are none."""
+        return self.op("ReduceMax", np.array([axis])).op("Max", -1)
+
     def take(self, index: Any, axis: int = 0) -> Value:
         return self.op("Gather", index if isinstance(index, Value) else np.array(index), axis=axis)
 

@@ -10,15 +10,18 @@ from iofm_ext.graph.builder import Value, tensor
 _BRANCH_IF_LESS = 1
 
 
-def lookup(cells: Value, table: dict[Any, int], default: int) -> Value:
-    """int64. NaN may be a key."""
+def looked_up(cells: Value, keys: Any, values: np.ndarray, default: float) -> Value:
     return cells.op(
         "LabelEncoder",
-        dtype=np.int64,
-        keys_tensor=tensor(np.array(list(table), cells.dtype)),
-        values_tensor=tensor(np.array(list(table.values()), np.int64)),
-        default_tensor=tensor(np.array([default], np.int64)),
+        dtype=values.dtype.type,
+        keys_tensor=tensor(np.asarray(keys, cells.dtype)),
+        values_tensor=tensor(values),
+        default_tensor=tensor(np.array([default], values.dtype)),
     )
+
+
+def lookup(cells: Value, ids: dict[Any, int], default: int) -> Value:
+    return looked_up(cells, list(ids), np.array(list(ids.values()), np.int64), default)
 
 
 class Steps(NamedTuple):

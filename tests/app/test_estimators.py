@@ -201,7 +201,7 @@ def test_onnx_gives_the_same_scores_at_any_batch_size(kind, name, tmp_path):
     rows = with_tags(X) if kind is Classifier else X
     fitted = kind(name, **QUICK).fit(rows, Y)
     fitted.save(tmp_path / "m")
-    iofm("export", tmp_path / "m")
+    iofm("export", tmp_path / "m", "--encoded")
     assert {node.domain for node in onnx.load(tmp_path / "m.onnx").graph.node} == {""}
     encoding = json.loads((tmp_path / "m.onnx.json").read_text())
     assert [field["name"] for field in encoding["fields"]] == list(rows)

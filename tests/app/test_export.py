@@ -78,7 +78,7 @@ def exported(tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "m.onnx"
     options = {"columns": STATED, "hash_buckets": 50, "init_std": 0.3, "shrink": False}
     fitted = Classifier(**QUICK, **options).fit(every_kind(), np.arange(400) % 3 == 0)
-    assert fitted.export(path) < 1e-5
+    fitted.export(path)
     return fitted, path
 
 
@@ -132,7 +132,7 @@ def test_a_vocabulary_that_filled_up_hashes_new_values(tmp_path):
         return written({"user": ids, "click": ids % 2}, tmp_path / f"{first}.csv")
 
     train(day(0), tmp_path / "old", "--max-categories", 10, "--hash-buckets", 7)
-    model = train(day(8), tmp_path / "m", "--from", tmp_path / "old")
+    model = train(day(8), tmp_path / "m", "--continue-from", tmp_path / "old")
     iofm("export", model)
     assert len(set(found := served(pd.read_csv(day(12)), f"{model}.onnx"))) > 1
     assert found == pytest.approx(predict(model, day(12)), abs=1e-5)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-import torch
 
+from iofm_ext.data import Rows
 from iofm_ext.data.encode.table import TableFeatures
 from iofm_ext.trained.export import probes
 from iofm_ext.trained.export.encoded_graph import random_inputs
@@ -22,12 +22,13 @@ def session_of(graph: bytes) -> onnxruntime.InferenceSession:
 
 
 def on_ids(predictor: Predictor, session: Any) -> float:
-    model, output, errors = predictor.model, predictor.output, []
+    encoder, output, errors = predictor.encoder, predictor.output, []
     for rows, width in ((1, 2), (64, 3)):
-        inputs = random_inputs(predictor.encoder, rows, width)
-        with torch.no_grad():
-            scores = model(*(tensor.to(model.bias.device) for tensor in inputs.values()))
-        ours = scores.cpu().double().numpy() * output.scale + output.shift
+        inputs = random_inputs(encoder, rows, width)
+        flat = {name: tensor.flatten(1) for name, tensor in inputs.items()}
+        widths = (flat["ids"].shape[1] // len(encoder.fields),) * len(encoder.fields)
+        given = Rows(flat["ids"].int(), flat.get("values"), widths, fieldless=encoder.fieldless)
+        ours = predictor.raw_scores(given)
         theirs = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})[1]
         errors.append(_error(theirs, ours, output.scale + np.abs(ours).max(), ""))
     return max(errors)

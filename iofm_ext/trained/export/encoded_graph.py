@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from iofm_ext.data import Encoder
 from iofm_ext.trained.export.tracing import plain_copy, traced
 from iofm_ext.trained.predictor import Predictor
+from iofm_ext.training.crosses.cells import Crosses
 
 _OPSET = 18
 
@@ -20,12 +21,29 @@ class _Scores(nn.Module):
         super().__init__()
         self.model = plain_copy(predictor.model)
         self.output, self.binary = predictor.output, predictor.task == "binary"
+        self.crosses = predictor.crosses
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        raw = self.model(ids, values) * self.output.scale + self.output.shift
+        raw = self.model(ids, values)
+        if self.crosses:
+            live = ids if values is None else ids.masked_fill(values == 0, -1)
+            raw = raw + float(self.crosses.share) * (_crossed(self.crosses, live) - raw)
+        raw = raw * self.output.scale + self.output.shift
         if self.binary:
             return raw.sigmoid(), raw
         return raw.clone() if self.output.bounds is None else raw.clamp(*self.output.bounds), raw
+
+
+def _crossed(crosses: Crosses, ids: Tensor) -> Tensor:
+    """`Crosses.scores`. The default domain has no search, so this one halves the cells itself."""
+    arrays = crosses.factors, crosses.offsets, crosses.keys, crosses.weights
+    factors, offsets, keys, weights = map(torch.tensor, arrays)
+    wanted = ids.reshape(ids.shape[0], len(factors), -1).amax(2) @ factors + offsets
+    places = torch.zeros_like(wanted)
+    for bit in reversed(range(len(keys).bit_length())):
+        further = (places + 2**bit).clamp(max=len(keys) - 1)
+        places = torch.where(keys[further] <= wanted, further, places)
+    return torch.where(keys[places] == wanted, weights[places], 0).sum(1)
 
 
 def build(predictor: Predictor) -> onnx.ModelProto:

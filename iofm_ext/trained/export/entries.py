@@ -13,7 +13,7 @@ from iofm_ext.graph.tables import Steps, stepped
 def embedded(
     graph: CellGraph, features: SparseFeatures, tables: Sequence[np.ndarray]
 ) -> tuple[Value, list[Value]]:
-    """The fields' mask, and their embeddings in each table."""
+    """Each field's highest id, -1 where it is absent, and its embedding in each table."""
     stated = graph.input("fields", np.int64, "libffm", "n") if features.layout == "libffm" else None
     keys = indexes = graph.input("indexes", np.int64, "libFM", "n")
     values = graph.input("values", np.float32, "libFM", "n")
@@ -21,15 +21,17 @@ def embedded(
         keys = stated * (MAX_INDEX + 1) + indexes
     places = {key: place for place, key in enumerate(features.keys.tolist())}
     place = graph.lookup(keys, places, len(places))
-    ids = graph.constant(np.append(features.id_of, 0), np.int64).take(place)
+    ids = graph.constant(np.pad(features.id_of, (0, 1)), np.int64).take(place)
     given = indexes >= 0
     if (features.scales != 1).any():
-        scales = graph.constant(np.append(features.scales, 1), np.float32).take(place)
+        scales = graph.constant(
+            np.pad(features.scales, (0, 1), constant_values=1), np.float32
+        ).take(place)
         values = (values * scales).where(ids > 0, values.op("Clip", -1, 1))
     values = values.where(given, 0)
     if features.fieldless:
         embeddings = [graph.constant(table).take(ids) * values.unsqueeze(2) for table in tables]
-        return ~values.equals(0), embeddings
+        return ids.unless(values.equals(0), -1), embeddings
 
     count = len(features.fields)
     if stated is not None:
@@ -41,7 +43,7 @@ def embedded(
     rows = ids + graph.constant(firsts).take(fields)
     weights = _one_hot(fields, count) * values.unsqueeze(1)
     embeddings = [weights @ graph.constant(table).take(rows) for table in tables]
-    return weights.op("Abs").sum(2) > 0, embeddings
+    return ids.unsqueeze(1).unless(weights.equals(0), -1).highest(2).reshape(-1, count), embeddings
 
 
 def _one_hot(fields: Value, count: int) -> Value:

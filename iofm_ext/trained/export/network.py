@@ -67,6 +67,8 @@ class _FewNodes(nn.Module):
         return self.over_embeddings(features.embed(table), features)
 
     def over_embeddings(self, embeddings: Tensor, features: Any) -> Tensor:
+        if not len(self.first):
+            return torch.zeros(())
         products = embeddings.index_select(1, self.first) * embeddings.index_select(1, self.second)
         inputs = products if self.input_aware is None else products * self.input_aware
         logits = self.projection @ torch.maximum(inputs @ self.weight, self.floor).transpose(1, 2)
@@ -75,12 +77,26 @@ class _FewNodes(nn.Module):
         return ((logits + dead).softmax(2) @ outputs).sum((1, 2))
 
 
+class _AnySlots(_FewNodes):
+    """The same for rows without fields: over all n x n pairs, of which one triangle is live."""
+
+    def over_embeddings(self, embeddings: Tensor, features: Any) -> Tensor:
+        mask, slots = features.field_mask(), torch.arange(embeddings.shape[1])
+        live = (mask.unsqueeze(1) & mask.unsqueeze(2) & (slots < slots.unsqueeze(1))).flatten(1)
+        products = (embeddings.unsqueeze(1) * embeddings.unsqueeze(2)).flatten(1, 2)
+        logits = (torch.maximum(products @ self.weight, self.floor) * self.projection).sum(2)
+        attention = torch.where(live, logits, _DEAD).softmax(1) * live
+        return (attention * (products * self.output_aware).sum(2)).sum(1)
+
+
 class _Network(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model = plain_copy(model)
-        if isinstance(model, AttentionalModel) and (model.fields.count or 0) > 1:
-            model.add_module("interaction", _FewNodes(model.interaction, len(model.field_dims)))
+        if isinstance(model, AttentionalModel):
+            count = model.fields.count
+            form = _FewNodes if count else _AnySlots
+            model.add_module("interaction", form(model.interaction, count or 2))
 
     def forward(self, mask: Tensor, *embeddings: Tensor) -> Tensor:
         tables = self.model.tables()

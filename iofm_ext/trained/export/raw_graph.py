@@ -10,6 +10,7 @@ from iofm_ext.data.encode.table import TableFeatures
 from iofm_ext.data.spelling import ROUNDED_BELOW
 from iofm_ext.graph import CellGraph, FieldValues, Value
 from iofm_ext.graph.builder import model_of
+from iofm_ext.graph.tables import looked_up
 from iofm_ext.models import Model
 from iofm_ext.trained.export import entries, network
 from iofm_ext.trained.predictor import Predictor
@@ -25,11 +26,16 @@ def build(predictor: Predictor) -> onnx.ModelProto:
     graph, model, features = CellGraph(ROUNDED_BELOW), predictor.model, predictor.encoder.features
     tables = [table.weight.detach().float().cpu().numpy() for table in model.tables()]
     if isinstance(features, TableFeatures):
-        mask, embeddings = _embedded(graph, _fields(graph, features), model, tables)
+        ids, embeddings = _embedded(graph, _fields(graph, features), model, tables)
     else:
-        mask, embeddings = entries.embedded(graph, features, tables)
+        ids, embeddings = entries.embedded(graph, features, tables)
 
-    output, raw = predictor.output, network.scores(model, mask, embeddings)
+    output, raw = predictor.output, network.scores(model, ids >= 0, embeddings)
+    if crosses := predictor.crosses:
+        keys = ids @ crosses.factors + crosses.offsets
+        share = float(crosses.share)
+        weights = looked_up(keys, crosses.keys, crosses.weights * np.float32(share), 0)
+        raw = raw * (1 - share) + weights.sum(1)
     if predictor.task == "regression":  # labels may need more digits than float32 has
         raw = raw.to(np.float64)
     raw = score = graph.checked(raw * output.scale + output.shift)
@@ -62,7 +68,7 @@ def _fields(graph: CellGraph, features: TableFeatures) -> list[FieldValues]:
 def _embedded(
     graph: CellGraph, fields: Sequence[FieldValues], model: Model, tables: Sequence[np.ndarray]
 ) -> tuple[Value, list[Value]]:
-    """The fields' mask, and their embeddings in each table."""
+    """Each field's highest id, -1 where it is absent, and its embedding in each table."""
     starts, owners = np.unique([start for start, _ in model.fields.spans], return_inverse=True)
     # Zeros before each field's rows, so that an absent id needs no node of its own.
     padded = [graph.constant(np.insert(table, starts, 0, axis=0)) for table in tables]
@@ -74,8 +80,8 @@ def _embedded(
     for n, (ids, values, _) in enumerate(fields):
         if values is not None:
             rows, weights = ids + int(firsts[n]), values.unsqueeze(1)
-            mask = values.op("Abs").sum(1, keep=True) > 0
-            groups.append([mask, *(weights @ table.take(rows) for table in padded)])
+            highest = ids.unless(values.equals(0), -1).highest(1)
+            groups.append([highest, *(weights @ table.take(rows) for table in padded)])
             order.append(n)
     joined = [graph.concat(parts, 1) for parts in zip(*groups, strict=True)]
     if order != sorted(order):
@@ -93,9 +99,10 @@ def _single(
     if shares := {n: f.next_share for n, f in enumerate(fields) if f.next_share is not None}:
         places = np.eye(len(fields), dtype=np.float32)[list(shares)]
         share = graph.stack(list(shares.values())) @ places
-        next_rows, share = rows + (share > 0).to(np.int64), share.unsqueeze(2)
+        ids = ids + (share > 0).to(np.int64)
+        next_rows, share = ids + firsts, share.unsqueeze(2)
         embeddings = [
             own + (table.take(next_rows) - own) * share
             for table, own in zip(tables, embeddings, strict=True)
         ]
-    return [ids >= 0, *embeddings]
+    return [ids, *embeddings]
