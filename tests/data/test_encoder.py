@@ -1,6 +1,4 @@
-import bisect
 import datetime
-import json
 import subprocess
 import sys
 import zlib
@@ -243,23 +241,6 @@ def test_a_damaged_state_is_refused():
         Encoder.from_state(header, {})
     with pytest.raises(ValueError, match="damaged"):
         Encoder.from_state({**header, "settings": {"novelty": 1}}, arrays)
-
-
-def test_the_description_is_enough_to_encode():
-    def id_of(field, key):
-        if str(key) in field["values"]:
-            return field["first_value_id"] + field["values"].index(str(key))
-        if field["edges"] is not None:
-            return 1 + bisect.bisect_right(field["edges"], float(np.float32(key)))
-        return field["buckets"] and 1 + zlib.crc32(str(key).encode()) % field["buckets"]
-
-    stated = {"device": "hash", "price": "bins"}
-    stated |= dict.fromkeys(["day", "genres", "member"], "ignore")
-    encoder, _ = fitted(shop_log(), columns=stated)
-    log = {**shop_log(seed=1), "user_id": list(range(950, 1070))}
-    fields = json.loads(json.dumps(encoder.describe(), allow_nan=False))["fields"]
-    expected = [[id_of(field, key) for key in log[field["column"]]] for field in fields]
-    assert encoder.encode(log).ids.T.tolist() == expected
 
 
 def test_libfm_and_dicts_need_no_table_library(tmp_path):

@@ -220,6 +220,9 @@ class SparseFeatures:
                 "field": int(number),
                 "indexes": (self.keys[self._by_id(field)] & MAX_INDEX).tolist(),
                 "scales": self.scales[self._by_id(field)].tolist() if self._scaled else None,
+                "rare": (
+                    self.keys[(self.field_of == field) & (self.id_of == UNKNOWN)] & MAX_INDEX
+                ).tolist(),
             }
             for field, number in enumerate(self.field_numbers)
         ]
@@ -227,6 +230,9 @@ class SparseFeatures:
             "The feature indexes[i] of a field has the id i + 1; any other has the id 0.",
             "Its value is multiplied by scales[i], if there are scales; then an unknown feature's "
             "value is clipped to [-1, 1].",
+            "In libFM rows, indexes that no field has among its indexes or as rare go, in order, "
+            "to the fields that the row's other indexes leave empty, if those are as many. Else "
+            "each goes to the field of the nearest lower index that has one, or of the lowest.",
             "Slots without a feature have the id -1.",
         ]
         return {

@@ -34,25 +34,33 @@ _WIDE_KINDS = ("multi", "history", "knots", "vector")
 _TILE_ROWS = 2_000
 _MOST_LIST_SLOTS = 2**22  # of a block, once its lists are padded to the longest
 _RULES = [
+    "A cell's sense is its text, trimmed and in NFKC; but one of missing_words is '', yes and true "
+    "are 1 and no and false 0 in any case, and text that spells a number, with the format's "
+    "decimal mark, is that number. A fraction below 2^20 is rounded to float32.",
     "Make the cell a key, by the type of the field's format. 'text': the text, trimmed and in NFC; "
     "a null is ''. 'number': the same, but one of missing_words is '' and, if whole, 12.0 is 12. "
-    "'normalised': as 'number' in NFKC, but text that spells a number is that number, and yes, "
-    "true, no and false are 1 and 0. As a number, a fraction below 2^20 is rounded to float32.",
+    "'normalised': its sense.",
     "If the key is values[i], the id is first_value_id + i.",
-    "Else, if the key is '', the id is -1.",
-    "Else, if the key is a number and edges is not null, the id is 1 + the count of edges <= key. "
+    "Else, if lenient, and values[i] alone among values and twins has the cell's sense, the id is "
+    "first_value_id + i. With at most 256 values, compare words in lower case and without a "
+    "closing period, with y and t as 1, and n and f as 0.",
+    "Else the id is -1 if the key is ''. It is also -1 if the sense is '', none of values has that "
+    "sense, lenient is true and buckets is 0.",
+    "Else, if the sense is a number and edges is not null, the id is 1 + the count of edges <= it. "
     "This does not hold in a field of the kind 'number' that has buckets.",
     "Else, if buckets is not 0, the id is first_bucket_id + crc32(key as UTF-8 text) mod buckets.",
-    "Else the id is 0. (iofm_ext itself first tries other spellings of a new value.)",
-    "Kind 'date': the key is the field's part of the moment in UTC. Monday is weekday 1.",
-    "Kinds 'multi' and 'history': split the cell at the format's separator, and leave out missing "
-    "items. Each of the n others takes a slot, with the value 1 / sqrt(n). Spare ones have id -1.",
+    "Else the id is 0.",
+    "Kind 'date': the key is the field's part of the moment in UTC, as a number, or '' if there is "
+    "none. Monday is weekday 1. The format's digits, if any, say how a number spells a moment.",
+    "Kinds 'multi' and 'history': split the cell at the format's separator. Each item finds its id "
+    "by the format's item; leave out those that find -1 or the id of the key ''. Each of the n "
+    "others takes a slot, with the value 1 / sqrt(n).",
     "Kind 'knots': a number at the share f of the way from knots[i] to knots[i + 1] takes two "
     "slots, the id i + 1 with the value 1 - f and the id i + 2 with the value f. Beyond the first "
     "or last knot, it is that knot. Words and missing cells take one slot, as above.",
     "Kinds 'value' and 'vector': number i of n, from 0, has the id i + 1 and the value "
-    "clip((number - mean[i]) / deviation[i], -100, 100) / sqrt(n).",
-    "Every other value is 1.",
+    "clip((number - mean[i]) / deviation[i], -100, 100) / sqrt(n). A missing number has no slot.",
+    "Every other value is 1. Slots that a field does not need have the id -1.",
 ]
 
 
