@@ -5,6 +5,7 @@ import numpy as np
 from iofm_ext.graph.builder import Value
 from iofm_ext.graph.tables import Steps, stepped
 
+_DAYS_IN_400_YEARS = 146_097
 _MOST_SECONDS = 3e11  # past the year 9999; more are milliseconds
 _MOST_MILLISECONDS = 1e13
 _FEWEST_SECONDS = 1e9  # beside dates in digits, fewer are a date that does not exist
@@ -18,7 +19,7 @@ def calendar_parts(numbers: Value, digits: str | None) -> tuple[dict[str, Value]
     hourly = digits is not None and digits.endswith("HH")
     stamp = numbers // 100 if hourly else numbers
     short = digits is not None and not digits.startswith("YYYY")
-    shift = stepped(stamp.unsqueeze(1), [_stamp_to_days(short)]).reshape(-1)
+    shift = _stepped(stamp, _stamp_to_days(short))
     counts, size = shift.op("IsNaN"), numbers.op("Abs")
     stated, wrong = (stamp + shift) * 24, size > _MOST_MILLISECONDS
     if hourly:
@@ -43,14 +44,21 @@ def _stamp_to_days(short: bool) -> Steps:
 
 
 def _civil(days: Value) -> dict[str, Value]:
-    """In eras of 400 years, whose years start in March so that a leap day comes last."""
-    days = days + 719_468
-    era, day = days // 146_097, days % 146_097
-    year = (day - day // 1460 + day // 36_524 - day // 146_096) // 365
-    day = day - (year * 365 + year // 4 - year // 100)
-    month = (day * 5 + 2) // 153
+    """By tables of the months from 1970 on, since the calendar repeats every 400 years."""
+    months = np.arange(400 * 12)
+    firsts = months.astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
+    eras = days // _DAYS_IN_400_YEARS
+    days = days - eras * _DAYS_IN_400_YEARS
+
+    def by_month(results: np.ndarray) -> Value:
+        return _stepped(days, Steps(np.append(-np.inf, firsts[1:]), results, np.nan))
+
     return {
-        "year": year + era * 400 + month // 10,
-        "month": (month + 2) % 12 + 1,
-        "day": day - (month * 153 - 3) // 5,
+        "year": by_month(1970 + months // 12) + eras * 400,
+        "month": by_month(months % 12 + 1),
+        "day": days - by_month(firsts - 1),
     }
+
+
+def _stepped(numbers: Value, steps: Steps) -> Value:
+    return stepped(numbers.unsqueeze(1), [steps]).reshape(-1)

@@ -97,11 +97,11 @@ class CellGraph(Graph):
         steps = Steps(self._lowest_to_reach(starts), ids, if_nan)
         if numbers.wide:
             self.refuse(numbers.op("IsInf"))
-        return self.together(_wide_ids if numbers.wide else self._ids, numbers, steps, np.int64)
+        return self.together(_ids if numbers.wide else self._finite_ids, numbers, steps, np.int64)
 
-    def _ids(self, numbers: Value, functions: list[Steps]) -> Value:
+    def _finite_ids(self, numbers: Value, functions: list[Steps]) -> Value:
         self._refusals.append(numbers.op("IsInf").op("ReduceMax", np.array([1]), keepdims=0))
-        return stepped(numbers, functions).to(np.int64)
+        return _ids(numbers, functions)
 
     def _lowest_to_reach(self, bounds: np.ndarray) -> np.ndarray:
         """The lowest numbers that reach them once rounded, which spares the graph the rounding."""
@@ -145,16 +145,16 @@ class CellGraph(Graph):
 
     def finished(self, outputs: dict[str, Value]) -> Any:
         """An output whose name a column has gets an underscore after it."""
-        named = {}
+        named: dict[Value, Sequence[str]] = {}
         for name, value in outputs.items():
             while name in self.inputs:
                 name += "_"
             self.make([output := Value(self, name, value.dtype)], "Identity", [value])
             named[output] = ["batch"]
-        return self.proto(self._infos, dict(named))
+        return self.proto(self._infos, named)
 
 
-def _wide_ids(numbers: Value, functions: list[Steps]) -> Value:
+def _ids(numbers: Value, functions: list[Steps]) -> Value:
     return stepped(numbers, functions).to(np.int64)
 
 
