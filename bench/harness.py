@@ -31,19 +31,31 @@ Work = Callable[[], object]
 
 RESULTS_FOLDER = Path(__file__).parent / "results"
 CPU = torch.device("cpu")
-_PACKAGES = ("iofm_ext", "triton", "numpy", "pyarrow", "torchfm", "deepctr-torch")
+_PACKAGES = (
+    "iofm_ext",
+    "triton",
+    "numpy",
+    "pyarrow",
+    "torchfm",
+    "deepctr-torch",
+    "onnxruntime",
+    "catboost",
+    "lightgbm",
+)
 _SHORTEST_TURN = 0.01  # seconds; far above the clock's resolution and a GPU synchronisation
 
 
-def _seconds_per_call(work: Work, calls: int, device: torch.device) -> float:
+def _seconds_per_call(
+    work: Work, calls: int, device: torch.device, clock: Callable[[], float]
+) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         work()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return (time.perf_counter() - start) / calls
+    return (clock() - start) / calls
 
 
 def time_rivals(
@@ -51,6 +63,7 @@ def time_rivals(
     device: torch.device = CPU,
     seconds: float = 1.0,
     min_rounds: int = 3,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Each rival's median seconds a call, after a warm-up call.
 
@@ -59,17 +72,17 @@ def time_rivals(
     """
     calls = {}
     for name, work in rivals.items():
-        once = _seconds_per_call(work, 1, device)
+        once = _seconds_per_call(work, 1, device, clock)
         if (
             once < 1.0
         ):  # a first call also pays for lazy set-up, so it says little unless it is long
-            once = _seconds_per_call(work, 1, device)
+            once = _seconds_per_call(work, 1, device, clock)
         calls[name] = math.ceil(_SHORTEST_TURN / max(once, 1e-7))
     turns: dict[str, list[float]] = {name: [] for name in rivals}
     rounds, deadline = 0, time.perf_counter() + seconds
     while rivals and (rounds < min_rounds or time.perf_counter() < deadline):
         for name, work in rivals.items():
-            turns[name].append(_seconds_per_call(work, calls[name], device))
+            turns[name].append(_seconds_per_call(work, calls[name], device, clock))
         rounds += 1
     return {name: statistics.median(times) for name, times in turns.items()}
 
