@@ -62,7 +62,8 @@ def feed_of(frame, session):
         cells = frame[name]
         if given["holds"].startswith("date") and cells.dtype.kind not in "if":
             cells = (pd.to_datetime(cells) - pd.Timestamp(0)).dt.total_seconds()
-        cells = pd.DataFrame(cells.tolist(), dtype=object) if given["shape"][1:] else cells
+        if given["shape"][1:]:
+            cells = pd.DataFrame([dict(enumerate(cell)) for cell in cells], dtype=object)
         cells = cells.astype(object).where(cells.notna(), given["missing"]).to_numpy()
         feed[name] = cells.astype({"string": str, "float": np.float32}.get(given["type"], float))
     return feed
@@ -235,3 +236,17 @@ def test_numbers_meet_edges_and_values_as_float32(extra):
     (found,) = run(lambda g, x: {"y": g.number_ids(x, known, edges.tolist(), -1)}, numbers)
     expected = [known.get(x, 1 + (edges <= x).sum()) for x in rounded(numbers).tolist()]
     assert found.tolist() == expected
+
+
+def test_both_graphs_blend_in_the_crosses(tmp_path):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({name: random.choice(list("abcd"), 2000) for name in "xyz"})
+    rows["size"] = random.normal(size=2000)
+    labels = (rows.x == rows.y) ^ (rows.z == "a")
+    fitted = Classifier(**QUICK, crosses=True).fit(rows, labels)
+    assert fitted.predictor_.crosses.share > 0.1
+    fitted.export(tmp_path / "raw")
+    assert served(rows, tmp_path / "raw") == pytest.approx(
+        fitted.predict_proba(rows)[:, 1], abs=1e-5
+    )
+    assert fitted.export(tmp_path / "encoded", encoded=True) < 1e-4
