@@ -55,7 +55,9 @@ def measure(names: list[str], rows: list[list[Any]], folder: Path) -> dict[str, 
     found = {}
     for name in serving_predictors.PREDICTORS:
         command = [sys.executable, serving_predictors.__file__, name, str(folder)]
-        found[name] = json.loads(subprocess.check_output([*command, json.dumps([names, rows[0]])]))
+        command.append(json.dumps([names, rows[0]]))
+        starts = [json.loads(subprocess.check_output(command)) for _ in range(2)]
+        found[name] = starts[-1]  # the first may compile its imports
     predictors = {name: load(folder, names) for name, load in serving_predictors.PREDICTORS.items()}
     for key, some in (("row_seconds", rows[:1]), ("batch_seconds", rows)):
         calls = {name: partial(predict, some) for name, predict in predictors.items()}
