@@ -13,10 +13,12 @@ from app_support import QUICK, iofm, log, predict, refusal, train, written
 
 from iofm_ext import Classifier, Regressor
 from iofm_ext.data.cells.dates import calendar_parts
+from iofm_ext.data.cells.numbers import Normalised
 from iofm_ext.data.encode.coders import Coder
 from iofm_ext.data.spelling import ROUNDED_BELOW, rounded
 from iofm_ext.graph import CellGraph
 from iofm_ext.graph.builder import model_of
+from iofm_ext.models import Model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STATED = {"hashed": "hash", "serial": "hash", "size": "value", "price": "bins"}
@@ -250,3 +252,33 @@ def test_both_graphs_blend_in_the_crosses(tmp_path):
         fitted.predict_proba(rows)[:, 1], abs=1e-5
     )
     assert fitted.export(tmp_path / "encoded", encoded=True) < 1e-4
+
+
+def test_format_1_hashes_a_number_however_it_is_spelt(tmp_path):
+    rows = pd.DataFrame({"id": [f"u{n}" for n in range(200)], "shop": list("ab") * 100})
+    options = {"columns": {"id": "hash"}, "init_std": 0.3, "shrink": False}
+    fitted = Classifier(**QUICK, **options).fit(rows, np.arange(200) % 3 == 0)
+    coder = fitted.predictor_.encoder.features.coders["id"]
+    coder.format = coder.vocabularies[""].format = Normalised()  # as the migration leaves it
+    fitted.export(tmp_path / "m")
+    ids = ["007", "7.0", "7e0", "yes", "NA", "u1", "12e45678", str(2**60 + 1), "1.5"]
+    new = pd.DataFrame({"id": ids, "shop": "a"})
+    *found, fraction = served(new, tmp_path / "m")
+    assert found == pytest.approx(fitted.predict_proba(new)[:-1, 1], abs=1e-6)
+    assert np.isnan(fraction)
+
+
+def test_a_model_of_the_users_own_class(tmp_path):
+    class Squares(Model):
+        def __init__(self, field_dims, **common):
+            super().__init__(field_dims, **common)
+            self._add_tables(embedding=4, linear=1)
+
+        def _score(self, features):
+            vectors = features.embed(self.embedding)
+            return self._linear_score(features) + vectors.sum(1).square().sum(1)
+
+    rows = log()
+    fitted = Classifier(Squares, epochs=1, shrink=False).fit(rows, "click")
+    fitted.export(tmp_path / "m")
+    assert served(rows, tmp_path / "m") == pytest.approx(fitted.predict_proba(rows)[:, 1], abs=1e-5)

@@ -81,6 +81,7 @@ class _AnySlots(_FewNodes):
     """The same for rows without fields: over all n x n pairs, of which one triangle is live."""
 
     def over_embeddings(self, embeddings: Tensor, features: Any) -> Tensor:
+        assert self.output_aware is not None  # only AFM takes such rows
         mask, slots = features.field_mask(), torch.arange(embeddings.shape[1])
         live = (mask.unsqueeze(1) & mask.unsqueeze(2) & (slots < slots.unsqueeze(1))).flatten(1)
         products = (embeddings.unsqueeze(1) * embeddings.unsqueeze(2)).flatten(1, 2)

@@ -90,7 +90,7 @@ def entries(features: SparseFeatures) -> tuple[str, Feed]:
     indexes[random.random(keys.shape) < [*[0.05] * (len(by_field) - 1), 0.9]] = -1
     indexes[:, 0] = np.where(indexes.max(1) < 0, beyond[:, 0], indexes[:, 0])
     values = random.choice(np.array([1, 1, 0.5, -2], np.float32), keys.shape)
-    feed = {"indexes": indexes, "values": values}
+    feed: Feed = {"indexes": indexes, "values": values}
     if features.layout == "libffm":
         feed = {"fields": fields, **feed}
     lines = [

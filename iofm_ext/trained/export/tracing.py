@@ -29,7 +29,7 @@ def traced(
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
-            shapes = torch.export.ShapesCollection()
+            shapes: Any = torch.export.ShapesCollection()
             for tensor in example:
                 shapes[tensor] = axes
             program: Any = torch.onnx.export(
