@@ -57,8 +57,8 @@ class Blending:
             losses.append(valid.loss(problem.solve(strength * start.priors).scores(valid.ids)))
             if losses[-1] > min(losses):
                 break
-        strength = expected(np.log(_STRENGTHS[: len(losses)]), _unlikelihoods(valid, losses))
-        crosses = problem.solve(np.exp(strength) * start.priors)
+        power = expected(np.log(_STRENGTHS[: len(losses)]), _unlikelihoods(valid, losses))
+        crosses = problem.solve(np.exp(power) * start.priors)
         crosses = replace(crosses, share_losses=_share_losses(valid, scores, crosses))
         return crosses if crosses.share > _LEAST_SHARE else None
 

@@ -106,15 +106,15 @@ def for_training(model: Any, size: Size) -> dict[str, Any]:
     learning_rate = 0.003 if deep or rows > _BIG_LOG_ROWS else 0.01
     if plain := model in _PLAIN_SUMS:  # a step's cost is then the optimizer's, whatever the batch
         larger = min(max(2 ** int(math.log2(rows / 48)), batch_size), 16_384) / batch_size
-        batch_size, learning_rate = int(larger * batch_size), learning_rate * min(larger, 2)
+        batch_size, learning_rate = int(larger * batch_size), learning_rate * larger**0.5
     steps = math.ceil(rows / batch_size)  # in an epoch
     roomy = seen >= 20_000 and size.fields <= 16 and size.features <= 1_000_000
     width = 32 if roomy else 16
     # Many fields on few rows overfit most, and there some fields can stand in for others.
     crowded = size.fields >= 30 and seen <= 100_000 and size.task == "binary"
     decay = (0.3 if crowded else 0.13) / math.sqrt(seen)
-    if plain:  # the fewer the fields, the more each has to say
-        decay *= min(max(size.fields / 28, 0.3), 1) ** 2
+    if plain:  # the fewer the fields, the more each says; an FFM's vector meets only one
+        decay *= min(max(size.fields / 28, 0.3), 0.55 if model == "ffm" else 1) ** 2
     tiny = seen < 1_000
     if tiny:
         decay = 0.01
