@@ -17,12 +17,12 @@ from iofm_ext.training.crosses.search import search
 from iofm_ext.training.crosses.solving import Labelled, Problem, untrained
 from iofm_ext.training.evidence import fading
 from iofm_ext.training.metrics import Floats
-from iofm_ext.training.sources import Source, read
+from iofm_ext.training.sources import Source, read, sample
 
 _STRENGTHS = 4.0 ** np.arange(-3, 2)  # each multiplies the priors below
 _FIELD_PRIOR, _FOUND_PRIOR, _PAIR_PRIOR = 1 / 4, 1, 1 / 16
 _LEAST_SHARE = 0.15
-_JUDGING_ROWS, _REMEMBERED_ROWS = 20_000, 2_000
+_MOST_ROWS, _JUDGING_ROWS, _REMEMBERED_ROWS = 250_000, 20_000, 2_000
 _MANY_IDS, _MOST_PAIRED = 32, 9
 _UNCROSSED_KINDS = ("multi", "history", "vector", "value")  # one id does not stand for them
 
@@ -32,8 +32,9 @@ class Blending:
 
     def __init__(self, plan: Plan, split: Split, output: Output, observations: float) -> None:
         self._plan, self._split, self._output = plan, split, output
-        rows = self._labelled(split.rows, 1.0)
-        self._worth = observations / rows.weights.sum()  # of a weight of 1
+        rows = self._labelled(sample(split.rows, _MOST_ROWS), 1.0)
+        observations *= len(rows.labels) / len(split.rows)
+        self._worth = observations / (rows.weights.sum() or 1)  # of a weight of 1
         self._rows = rows._replace(weights=rows.weights * self._worth)
 
     def _labelled(self, source: Source, worth: float) -> Labelled:
@@ -89,9 +90,8 @@ class Blending:
 
     def reweighed(self, earlier: TrainedModel, network: Model) -> Crosses:
         """Before training further, the new rows are unseen, and tell which part is better now."""
-        crosses, size = earlier.crosses, len(self._split.rows)
+        crosses, recent = earlier.crosses, sample(self._split.rows, _JUDGING_ROWS)
         assert crosses is not None
-        recent = read(self._split.rows, max(size - _JUDGING_ROWS, 0), size)
         rows = self._labelled(recent, self._worth)
         losses = _share_losses(rows, predict_scores(network, recent).double().numpy(), crosses)
         losses += crosses.share_losses * np.exp(-len(recent) / _REMEMBERED_ROWS)

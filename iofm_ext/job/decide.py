@@ -34,7 +34,7 @@ from iofm_ext.options import (
 )
 from iofm_ext.training import choose_device, distributed
 from iofm_ext.training.access import Readers
-from iofm_ext.training.sources import read
+from iofm_ext.training.sources import read, sample
 from iofm_ext.training.storage import PathLike
 
 _SAMPLED_ROWS = 1_000
@@ -239,9 +239,9 @@ def _measured(
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
     hold_out = plan.hold_out if validated else 0
     plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
-    fields, first = len(dims), read(split.rows, 0, _SAMPLED_ROWS)
+    fields, some = len(dims), sample(split.rows, _SAMPLED_ROWS)
     if encoder.fieldless:
-        fields = max(round(first.used_slots / len(first)), 1)
+        fields = max(round(some.used_slots / len(some)), 1)
     size = defaults.Size(
         plan.task, len(split.rows), observations, fields, sum(dims), encoder.fieldless, validated
     )

@@ -88,9 +88,7 @@ def can_cross(size: Size, continued: TrainedModel | None) -> bool:
 
 def crosses(plan: Plan, size: Size, continued: TrainedModel | None) -> bool:
     """Someone who names another model wants that one alone."""
-    if continued:
-        return size.rows <= CACHE_ABOVE_ROWS
-    return (
+    return continued is not None or (
         plan.model in ("iofm", "deepiofm")
         and plan.task in ("binary", "regression")
         and size.rows <= _REFIT_UP_TO_ROWS

@@ -16,11 +16,11 @@ from iofm_ext.models import Model
 from iofm_ext.training import metrics, predict_scores
 from iofm_ext.training.calibration import platt_scaling, shift_to_rate
 from iofm_ext.training.metrics import Floats
-from iofm_ext.training.sources import Source, read, scan, survey
+from iofm_ext.training.sources import Source, read, sample, scan, survey
 
 _CALIBRATION_ROUNDS = 20
 _TRUSTS = 0.9 ** np.arange(66)
-_SAMPLED_RUNS, _RUN_ROWS = 100, 500
+_SAMPLED_ROWS = 50_000
 _HARMLESS_LOSS = 0.002  # in logloss, or as a share of RMSE
 
 
@@ -146,10 +146,9 @@ def shrunk(plan: Plan, output: Output, split: Split, kept: float) -> Output:
 
 def level_bias(model: Model, rows: Source) -> None:
     """Averaged and early-stopped weights can predict far fewer positives than their rows had."""
-    size, gap = len(rows), max(len(rows) // _SAMPLED_RUNS, _RUN_ROWS)
-    sample = Rows.concat([read(rows, start, start + _RUN_ROWS) for start in range(0, size, gap)])
-    assert sample.labels is not None
-    columns = metrics.as_columns(sample.labels, predict_scores(model, sample), sample.weights)
+    some = sample(rows, _SAMPLED_ROWS)
+    assert some.labels is not None
+    columns = metrics.as_columns(some.labels, predict_scores(model, some), some.weights)
     if 0 < (rate := survey(rows, "binary", "training").mean_label) < 1 and columns[2].any():
         model.bias.detach().add_(shift_to_rate(*columns, rate))
 

@@ -10,6 +10,7 @@ from iofm_ext.data.rows import Rows
 
 _SCAN_ROWS = 1 << 16
 _SCAN_SLOTS = 1 << 23
+_SAMPLED_RUNS = 100
 
 
 class StoredRows(Protocol):
@@ -34,6 +35,15 @@ def scan(source: Source) -> Iterator[Rows]:
     size = min(_SCAN_ROWS, _SCAN_SLOTS // max(slots, 1))
     for start in range(0, len(source), size):
         yield read(source, start, start + size)
+
+
+def sample(source: Source, size: int) -> Rows:
+    """All rows, or about `size` of them in short runs from all over, so that order does no harm."""
+    if len(source) <= size:
+        return read(source, 0, size)
+    length = max(size // _SAMPLED_RUNS, 1)
+    starts = (len(source) * run // _SAMPLED_RUNS for run in range(_SAMPLED_RUNS))
+    return Rows.concat([read(source, start, start + length) for start in starts])
 
 
 @dataclass(frozen=True)
