@@ -29,6 +29,7 @@ from iofm_ext.training import History, metrics
 from iofm_ext.training.access import Readers
 from iofm_ext.training.loop import OnCheck
 from iofm_ext.training.metrics import Floats
+from iofm_ext.training.retrieval import SHORTLIST
 from iofm_ext.training.storage import PathLike
 from iofm_ext.training.top_metrics import TOP
 
@@ -323,29 +324,36 @@ class Recommender(Estimator):
         return self._train(log, (None,), valid, on_check, items=items, continue_from=earlier)
 
     def recommend(
-        self, users: Any, top: int = TOP, include_seen: bool = False, allowed: Any = None
+        self,
+        users: Any,
+        top: int = TOP,
+        include_seen: bool = False,
+        allowed: Any = None,
+        shortlist: int = SHORTLIST,
     ) -> dict[str, np.ndarray]:
         """Columns named as the user's, "rank", as the item's, and "score", in the users' order.
 
         `users` is an id, a list of ids, or a table with their column and any context. `allowed`
         is a list or a table of the items to choose from. A file is given as a `Path`.
+        An attentional model scores the `shortlist` items that a dot product finds best.
         """
         predictor = self._recommending()
         names = [str(predictor.plan.user), "rank", str(predictor.plan.item), "score"]
         if len(set(names)) < len(names):
             raise ValueError("the columns of the user and the item cannot be called rank or score")
         allowed = None if allowed is None else self._table(allowed, names[2])
-        parts = list(predictor.recommend(self._table(users, names[0]), top, include_seen, allowed))
+        users = self._table(users, names[0])
+        parts = list(predictor.recommend(users, top, include_seen, allowed, None, shortlist))
         columns = list(map(np.concatenate, zip(*parts, strict=True))) or [np.empty(0)] * len(names)
         if all(issubclass(kind, Integral) for kind in set(map(type, columns[0]))):
             columns[0] = np.array(columns[0].tolist())
         return dict(zip(names, columns, strict=True))
 
     def evaluate(  # type: ignore[override]
-        self, log: Any, top: int = TOP, include_seen: bool = False
+        self, log: Any, top: int = TOP, include_seen: bool = False, shortlist: int = SHORTLIST
     ) -> dict[str, float]:
         """NDCG, recall and hit rate at `top` on a later log, and the same for popularity."""
-        return self._recommending().evaluate(self._source(log), None, top, include_seen)
+        return self._recommending().evaluate(self._source(log), None, top, include_seen, shortlist)
 
     def score(self, log: Any, y: None = None) -> float:
         """NDCG at 10."""

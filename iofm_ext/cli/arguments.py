@@ -11,6 +11,7 @@ from iofm_ext.ranges import PAIRS
 from iofm_ext.version import __version__
 
 _FILES = "CSV, Parquet, JSON Lines, libFM or libffm; files, folders and globs are read as one"
+_SHORTLIST = "items that an attentional recommender rescores for each list (default 500)"
 _SEEN = "rank the items that a user has already had too"
 
 
@@ -39,6 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
     recommend.add_argument("--top", type=int, default=10, metavar="N", help="default: 10")
     recommend.add_argument("--include-seen", action="store_true", help=_SEEN)
     recommend.add_argument("--allowed", metavar="FILE", help="a table of the items to choose from")
+    for lister in (evaluate, recommend):
+        lister.add_argument("--shortlist", type=int, metavar="N", help=_SHORTLIST)
     recommend.add_argument("--out", metavar="CSV", help="default: standard output")
 
     predict = _scoring_arguments(command("predict", "score rows, in their order"))

@@ -10,9 +10,10 @@ from iofm_ext.cli.scoring import open_inputs, report_unknown
 def run(arguments: Namespace) -> None:
     predictor, source, tally = open_inputs(arguments)
     names = {role: getattr(arguments, role) for role in ("label", "weight", "group")}
-    lists = {k: v for k in ("top", "include_seen") if (v := getattr(arguments, k)) is not None}
+    flags = ("top", "include_seen", "shortlist")
+    lists = {k: v for k in flags if (v := getattr(arguments, k)) is not None}
     if lists and predictor.task != "recommend":
-        raise ValueError(f"--top and --include-seen do not apply to {predictor.task}")
+        raise ValueError(f"--top, --include-seen and --shortlist do not apply to {predictor.task}")
     found = predictor.evaluate(source, tally, **names, **lists)
     report_unknown(tally)
     defined = {name: value for name, value in found.items() if math.isfinite(value)}

@@ -7,6 +7,7 @@ from iofm_ext.cli.files import OTHER_FORMATS, as_cell, check_outputs, text_outpu
 from iofm_ext.cli.scoring import open_inputs, reading_of, report_unknown
 from iofm_ext.data import open_source
 from iofm_ext.trained.recommending import RecommendingPredictor
+from iofm_ext.training.retrieval import SHORTLIST
 
 _OTHER_FORMATS = (".parquet", ".pq", *OTHER_FORMATS)
 
@@ -25,12 +26,13 @@ def run(arguments: Namespace) -> None:
         )
     allowed = allowed and open_source(allowed, reading=reading_of(arguments))
     mark, plan = "\t" if suffix == ".tsv" else ",", predictor.plan
+    shortlist = SHORTLIST if arguments.shortlist is None else arguments.shortlist
     line = mark.join(["%s", "%d", "%s", "%.9g\n"])
     # Held back, so that a file that cannot be read prints nothing.
     header = mark.join([as_cell(plan.user), "rank", as_cell(plan.item), "score\n"])
     with text_output(out) as file:
         for part in predictor.recommend(
-            users, arguments.top, arguments.include_seen, allowed, tally
+            users, arguments.top, arguments.include_seen, allowed, tally, shortlist
         ):
             names, items = (map(as_cell, ids.tolist()) for ids in (part.users, part.items))
             cells = zip(names, part.ranks.tolist(), items, part.scores.tolist(), strict=True)

@@ -36,6 +36,7 @@ from iofm_ext.training import choose_device, distributed
 from iofm_ext.training.access import Readers
 from iofm_ext.training.sources import read, sample
 from iofm_ext.training.storage import PathLike
+from iofm_ext.training.towers import RECOMMENDING
 
 _SAMPLED_ROWS = 1_000
 
@@ -172,10 +173,10 @@ def _logged(
     draft: Plan, chosen: dict[str, Any], opened: Dataset, items: Any, continued: TrainedModel | None
 ) -> tuple[Plan, LogDataset, Split, defaults.Size]:
     """As `_encoded`, for a log of positives."""
-    if chosen.get("model", "fm") != "fm":
+    if chosen.get("model", "fm") not in RECOMMENDING:
         raise ValueError(
-            f"the recommend task takes the model fm, not {draft.model_name}: only its scores of a "
-            "whole catalogue are one matrix product"
+            f"the recommend task takes the models {', '.join(RECOMMENDING)}, not "
+            f"{draft.model_name}: it searches a catalogue by their dot products"
         )
     options = layered(defaults.for_reading_a_log(opened.source.estimate_rows(), continued), chosen)
     plan = replace(draft, **options)

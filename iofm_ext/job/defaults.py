@@ -98,7 +98,7 @@ def crosses(plan: Plan, size: Size, continued: TrainedModel | None) -> bool:
 def for_training(model: Any, size: Size) -> dict[str, Any]:
     """A model passes over those of the model options that it does not take."""
     if size.task == "recommend":
-        return _for_recommending(size)
+        return {"model": model} | _for_recommending(size)
     rows, seen, deep = size.rows, size.observations, "hidden" in models.option_names(model)
     batch_size = min(max(2 ** round(math.log2(2 * math.sqrt(rows))), 32), 4096)
     learning_rate = 0.003 if deep or rows > _BIG_LOG_ROWS else 0.01
@@ -142,7 +142,6 @@ def _for_recommending(size: Size) -> dict[str, Any]:
     batch_size = min(max(2 ** round(math.log2(4 * math.sqrt(size.rows))), 32), 4096)
     steps = math.ceil(size.rows / batch_size)
     return {
-        "model": "fm",
         "refit": size.rows <= _REFIT_UP_TO_ROWS or size.apart,
         "embed_dim": 64,
         "field_dropout": 0.3,

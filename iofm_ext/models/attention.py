@@ -72,6 +72,10 @@ class PairAttention(nn.Module):
         options = {"sparse": sparse, "return_pairs": return_pairs}
         return self._run(table_interaction, (weight, index), index.shape[1], values, **options)
 
+    def over_vectors(self, vectors: Tensor, index: Tensor) -> Tensor:
+        """y [B] of the embeddings `vectors[index]`."""
+        return self._run(table_interaction, (vectors, index), index.shape[1], None)
+
     def penalty(self) -> Tensor | None:
         """attention_l2 |W|^2 + aware_l2 (|I|^2 + |O|^2) + factor_l2 |what makes I and O|^2."""
         parts = [(self.attention_l2, self.weight)] if self.attention_l2 else []

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from iofm_ext.data import Rows, UnknownTally, open_source
 from iofm_ext.data.catalogue import ITEM, USER
-from iofm_ext.data.log import cells_by_row, item_fields, item_names, read_wanted
+from iofm_ext.data.log import cells_by_row, item_names, read_wanted
 from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.models import Terms
 from iofm_ext.ranges import SIZE
 from iofm_ext.trained.predictor import Predictor, Ranking, finite
 from iofm_ext.training.metrics import Floats, Integers
-from iofm_ext.training.retrieval import Index, Sides
-from iofm_ext.training.top_metrics import TOP, Lists
+from iofm_ext.training.retrieval import SHORTLIST, Index, Sides
+from iofm_ext.training.top_metrics import TOP, Lists, first_stage_recall
 
 _SCORED_ROWS = 8192
 
@@ -43,7 +43,7 @@ class RecommendingPredictor(Predictor):
     def _index(self) -> Index:
         assert self.catalogue is not None
         length, device = self.plan.history_length, self.model.bias.device
-        return Index(self.model, Sides(self.model, self.encoder, self.catalogue, length, device))
+        return Index(Sides(self.model, self.encoder, self.catalogue, length, device))
 
     @cached_property
     def _item_names(self) -> np.ndarray:
@@ -64,16 +64,17 @@ class RecommendingPredictor(Predictor):
         include_seen: bool = False,
         allowed: Any = None,
         tally: UnknownTally | None = None,
+        shortlist: int = SHORTLIST,
     ) -> Iterator[Recommended]:
         """For each row of `users` in order, in constant memory. `allowed` has the item's column."""
-        top = SIZE.check("top", top)
+        top, shortlist = SIZE.check("top", top), SIZE.check("shortlist", shortlist)
         barred = None if allowed is None else self._barred(allowed)
         for block in self._blocks(users, "user"):
             given, start = np.array(cells_by_row(block.roles["user"]), object), 0
             for rows in self.encoder.encode_block(block):
                 if tally is not None:
                     tally.add(rows)
-                for items, scores in self._index.best(rows, top, include_seen, barred):
+                for items, scores in self._index.best(rows, top, include_seen, barred, shortlist):
                     lines, ranks = items.nonzero()
                     yield Recommended(
                         given[start + lines],
@@ -112,21 +113,26 @@ class RecommendingPredictor(Predictor):
         tally: UnknownTally | None = None,
         top: int = TOP,
         include_seen: bool = False,
+        shortlist: int = SHORTLIST,
         **names: Any,
     ) -> dict[str, float]:
         """The metrics at `top` on a later log, and those of recommending the most popular items."""
         if given := [role for role, name in names.items() if name is not None]:
             raise ValueError(f"{given[0]} does not apply to evaluating a recommender")
-        top, index = SIZE.check("top", top), self._index
+        top, shortlist = SIZE.check("top", top), SIZE.check("shortlist", shortlist)
+        index = self._index
         wanted = read_wanted(self.encoder, data)
         if tally is not None:
             tally.add(wanted.rows)
         lists = Lists(wanted, index.sides.catalogue, include_seen)
-        found: dict[str, float] = {}
-        for prefix, scores in (("", index.scores), ("popularity_", index.popularity)):
-            best = index.best(lists.queries, top, include_seen, by=scores)
-            found |= {prefix + name: value for name, value in lists.metrics(best, top).items()}
-        return found | {"top": top, "lists": len(lists.queries)}
+        queries = lists.queries
+        found = lists.metrics(index.best(queries, top, include_seen, None, shortlist), top)
+        baseline = lists.metrics(index.most_popular(queries, top, include_seen), top)
+        found |= {f"popularity_{name}": value for name, value in baseline.items()}
+        if index.has_two_stages:
+            kept = first_stage_recall(index, queries, top, include_seen, shortlist)
+            found["first_stage_recall"] = kept
+        return found | {"top": top, "lists": len(queries)}
 
     def rank(self, context: Any, candidates: Any, top: int | None = None) -> Ranking:
         raise ValueError("a recommender ranks candidates with `recommend(users, allowed=...)`")
@@ -149,16 +155,12 @@ class RecommendingPredictor(Predictor):
         return Rows(torch.cat(ids, 1), torch.cat(weights, 1), tuple(part.shape[1] for part in ids))
 
     def terms(self, rows: Rows) -> Terms:
-        """Those that are the same for every item are 0, and the item's own has its popularity."""
-        terms, device = super().terms(rows), self.model.bias.device
-        assert terms.pairs is not None
-        own = torch.zeros(len(rows.widths), dtype=torch.bool)
-        own[item_fields(self.encoder)] = True
-        paired = own[torch.triu_indices(len(own), len(own), 1)].any(0)
-        linear = terms.linear * own.to(device)
-        items = rows.ids[:, ITEM].clamp(min=0).to(device)
-        linear[:, ITEM] += self._index.sides.prior.index_select(0, items)
-        return Terms(torch.zeros_like(terms.bias), linear, terms.pairs * paired.to(device))
+        """The item's linear term has its popularity."""
+        sides = self._index.sides
+        rows = rows.to(sides.device)
+        terms = sides.towers.terms(*rows.inputs())
+        terms.linear[:, ITEM] += sides.prior.index_select(0, rows.ids[:, ITEM].clamp(min=0))
+        return terms
 
 
 def _field(rows: Rows, number: int) -> tuple[Tensor, Tensor]:

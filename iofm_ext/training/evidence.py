@@ -7,6 +7,7 @@ when the model is trained further (`anchoring.py`), and takes one number for eac
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -86,10 +87,7 @@ def measure(model: Model, rows: Source, settings: TrainSettings, observations: f
         for batch in itertools.islice(batches, min(feed.steps_per_epoch, _BATCHES)):
             sampled.add(batch.ids, batch.weights)
             probe = _probe(model, batch, settings.task, signs)
-            gradients = torch.autograd.grad(probe, list(parameters.values()), allow_unused=True)
-            for total, gradient in zip(sums.values(), gradients, strict=True):
-                if gradient is not None:
-                    _add_squares(total, gradient)
+            _add_gradients(sums, probe, parameters)
     for block in scan(rows):
         block = block.to("cpu")
         every.add(block.ids, block.weights, block.widths)
@@ -113,8 +111,8 @@ def measure_softmax(
     model: Model, softmax: SampledSoftmax, settings: TrainSettings, observations: float
 ) -> Evidence:
     """From the squared gradients of all rows: how often an id is drawn cannot be counted."""
-    tables = {f"{name}.weight": table.weight for name, table in model.named_tables().items()}
-    sums = {name: weight.new_zeros(len(weight)) for name, weight in tables.items()}
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    sums = {name: p.new_zeros(len(p)) for name, p in parameters.items()}
     feed = softmax.feed(settings)
     with (
         closing(feed.batches()) as batches,
@@ -127,12 +125,10 @@ def measure_softmax(
             assert batch.weights is not None
             losses = torch.nn.functional.logsigmoid(softmax.margins(softmax.draw(batch)))
             probe = losses @ (batch.weights.sqrt() * torch.randn_like(losses).sign())
-            gradients = torch.autograd.grad(probe, list(tables.values()))
-            for total, gradient in zip(sums.values(), gradients, strict=True):
-                _add_squares(total, gradient)
-    alike = {name: min(weight.shape[1], _ALIKE_IN_A_ROW) for name, weight in tables.items()}
-    curvatures = {name: alike[name] * total.cpu() for name, total in sums.items()}
-    return Evidence(observations, curvatures | {"bias": torch.zeros(1)})
+            _add_gradients(sums, probe, parameters)
+    alike = {name: min(parameters[name].shape[1], _ALIKE_IN_A_ROW) for name in _table_names(model)}
+    curvatures = {name: alike.get(name, _ALIKE_IN_A_LAYER) * t.cpu() for name, t in sums.items()}
+    return Evidence(observations, curvatures)
 
 
 def _probe(model: Model, batch: Batch, task: str, signs: torch.Generator) -> Tensor:
@@ -145,6 +141,15 @@ def _probe(model: Model, batch: Batch, task: str, signs: torch.Generator) -> Ten
     bend = bend if batch.weights is None else bend * batch.weights
     sign = 2 * torch.randint(2, scores.shape, generator=signs) - 1
     return (scores * bend.sqrt() * sign.to(scores)).sum()
+
+
+def _add_gradients(
+    sums: dict[str, Tensor], probe: Tensor, parameters: Mapping[str, Tensor]
+) -> None:
+    gradients = torch.autograd.grad(probe, list(parameters.values()), allow_unused=True)
+    for total, gradient in zip(sums.values(), gradients, strict=True):
+        if gradient is not None:
+            _add_squares(total, gradient)
 
 
 def _add_squares(total: Tensor, gradient: Tensor) -> None:

@@ -1,13 +1,11 @@
-"""An FM's score as a dot product, and the best items of a whole catalogue by it.
+"""The best items of a catalogue: by a dot product, and then by attention if the model has it.
 
-Leave out the terms that are the same for every item, and what remains is <query, item> + bias.
-The query is the sum over the user, the context and the history; the item, over it and its features.
+A query's fields are the user, the context and the history; an item's, its id and its features.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +17,13 @@ from iofm_ext.data import Encoder, Rows
 from iofm_ext.data.catalogue import ITEM, USER, Catalogue
 from iofm_ext.data.log import item_fields
 from iofm_ext.models import Model
-from iofm_ext.models.quadratic import bi_interaction
+from iofm_ext.training.towers import AttentionalTowers, towers_of
 
+SHORTLIST = 500  # the items that the first stage hands to an attentional model
 _RECENCY = 0.5  # the j-th latest item of a history counts j to the power of minus this
 _MOST_SCORES = 2**22  # in memory at once
 _MOST_QUERIES, _MOST_ITEMS = 1024, 2**14  # that are embedded at once
+_MOST_RESCORED = 2**15  # in one call of the op
 
 
 class Bags(NamedTuple):
@@ -34,6 +34,9 @@ class Bags(NamedTuple):
 
     def take(self, index: Tensor) -> Bags:
         return Bags(self.rows.index_select(0, index), self.values.index_select(0, index))
+
+    def split(self, widths: list[int]) -> list[Bags]:
+        return list(map(Bags, self.rows.split(widths, 1), self.values.split(widths, 1)))
 
     def beside(self, other: Bags) -> Bags:
         return Bags(
@@ -60,6 +63,12 @@ def summed(table: nn.Embedding, *parts: Bags) -> tuple[Tensor, ...]:
     return sums.split([len(own) for own in starts])
 
 
+class Items(NamedTuple):
+    vectors: Tensor
+    biases: Tensor  # beside the dot product
+    linear: Tensor  # beside the attention; with the prior, as `biases` are
+
+
 class Sides:
     """A catalogue on a device, as the two sides of the product read it."""
 
@@ -75,6 +84,7 @@ class Sides:
         self._offsets = model.fields.offsets.tolist()
         own = item_fields(encoder)
         self.query_fields = [n for n in range(len(encoder.fields) - 1) if n not in own]
+        self.towers = towers_of(model, own, device)
         self.items = [self.bags(catalogue.items, [field]) for field in own]
         self.prior = torch.from_numpy(catalogue.prior).to(device)
         self._seen = torch.from_numpy(catalogue.seen).to(device)
@@ -109,22 +119,23 @@ class Sides:
         latest = self.latest(spans, self.history_length)
         return latest, self.history(spans, latest)
 
-    def queries(self, model: Model, rows: Rows) -> Tensor:
-        """[n, k]."""
-        bags = self.bags(rows, self.query_fields).beside(self.present_history(rows)[1])
-        return summed(model.embedding, bags)[0]
+    def query_widths(self, rows: Rows) -> list[int]:
+        return [*(rows.widths[field] for field in self.query_fields), self.history_length]
 
-    def vectors(self, model: Model, items: Tensor, *queries: Bags) -> tuple[Tensor, ...]:
-        """The vectors [n, k] and biases [n] of these item ids, then the vectors of any queries."""
-        fields = [bags.take(items) for bags in self.items]
+    def queries(self, rows: Rows) -> Tensor:
+        """[n, the query's fields, k], with the histories that the rows' users have now."""
+        bags = self.bags(rows, self.query_fields).beside(self.present_history(rows)[1])
+        table = self.towers.model.embedding
+        return torch.stack(summed(table, *bags.split(self.query_widths(rows))), 1)
+
+    def embedded(self, items: Tensor, *queries: Bags) -> tuple[Items, tuple[Tensor, ...]]:
+        """These item ids, and [n, k] for each of `queries`."""
+        model, fields = self.towers.model, [bags.take(items) for bags in self.items]
         sums = summed(model.embedding, *fields, *queries)
-        each = torch.stack(sums[: len(fields)], 1)
-        biases = self.prior.index_select(0, items) + torch.cat(
-            summed(model.linear, *fields), 1
-        ).sum(1)
-        if len(fields) > 1:
-            biases = biases + bi_interaction(each).sum(1)
-        return each.sum(1), biases, *sums[len(fields) :]
+        linear = torch.cat(summed(model.linear, *fields), 1).sum(1)
+        linear = linear + self.prior.index_select(0, items)
+        vectors, biases = self.towers.items(torch.stack(sums[: len(fields)], 1), linear)
+        return Items(vectors, biases, linear), sums[len(fields) :]
 
 
 def users_of(rows: Rows) -> np.ndarray:
@@ -140,55 +151,89 @@ class Best(NamedTuple):
 
 
 class Index:
-    """Every item's vector, for the weights that a model has now."""
+    """Every item's vector, for the weights that the model has now."""
 
-    def __init__(self, model: Model, sides: Sides) -> None:
-        self.model, self.sides = model, sides
-        ids = torch.arange(len(sides.prior), device=sides.device).split(_MOST_ITEMS)
-        with torch.no_grad():
-            parts = [sides.vectors(model, part) for part in ids]
-        self._vectors, self._biases = map(torch.cat, zip(*parts, strict=True))
+    @torch.no_grad()
+    def __init__(self, sides: Sides) -> None:
+        self.sides, self._count = sides, len(sides.prior)
+        ids = torch.arange(self._count, device=sides.device).split(_MOST_ITEMS)
+        parts = [sides.embedded(part)[0] for part in ids]
+        self._items = Items(*map(torch.cat, zip(*parts, strict=True)))
 
-    def scores(self, rows: Rows) -> Tensor:
-        """[n, item ids]."""
-        with torch.no_grad():
-            return F.linear(self.sides.queries(self.model, rows), self._vectors, self._biases)
+    @property
+    def has_two_stages(self) -> bool:
+        return isinstance(self.sides.towers, AttentionalTowers)
 
+    @torch.no_grad()
     def own_scores(self, rows: Rows) -> Tensor:
         """[n]: of each row's own item."""
-        items = rows.ids[:, ITEM].clamp(min=0).to(self.sides.device)
-        with torch.no_grad():
-            products = self.sides.queries(self.model, rows) * self._vectors.index_select(0, items)
-        return products.sum(1) + self._biases.index_select(0, items)
+        items = rows.ids[:, ITEM].clamp(min=0).to(self.sides.device, torch.int64)
+        queries = self.sides.queries(rows)
+        if self.has_two_stages:
+            return self._rescored(queries, items.unsqueeze(1)).squeeze(1)
+        vectors, biases, _ = (each.index_select(0, items) for each in self._items)
+        return (self.sides.towers.queries(queries) * vectors).sum(1) + biases
 
-    def popularity(self, rows: Rows) -> Tensor:
-        """As `scores`, for the baseline."""
-        return self._popularity.repeat(len(rows), 1)
-
-    @cached_property
-    def _popularity(self) -> Tensor:
-        return torch.from_numpy(self.sides.catalogue.popularity).to(self._biases)
-
+    @torch.no_grad()
     def best(
         self,
         rows: Rows,
         top: int,
         include_seen: bool = False,
         barred: Tensor | None = None,
-        by: Callable[[Rows], Tensor] | None = None,
+        shortlist: int = SHORTLIST,
     ) -> Iterator[Best]:
         """For the rows in order, a few at a time. `barred` is True for item ids to leave out."""
-        count, device = len(self._biases), self.sides.device
-        size = min(max(_MOST_SCORES // count, 1), _MOST_QUERIES)
-        for start in range(0, len(rows), size):
-            part = rows.take(slice(start, start + size))
-            scores = (by or self.scores)(part)
-            scores[:, 0] = -torch.inf
-            if barred is not None:
-                scores.masked_fill_(barred.to(device), -torch.inf)
-            if not include_seen:
-                lines, seen = self.sides.catalogue.seen_by(users_of(part))
-                places = torch.from_numpy(lines * count + seen).to(device)
-                scores.view(-1).index_fill_(0, places, -torch.inf)
-            values, items = (found.cpu().numpy() for found in scores.topk(min(top, count)))
-            yield Best(items * (values != -np.inf), values)
+        for part in self._parts(rows):
+            queries = self.sides.queries(part)
+            scores = F.linear(self.sides.towers.queries(queries), *self._items[:2])
+            self._leave_out(scores, part, include_seen, barred)
+            if not self.has_two_stages:
+                yield _top(scores, top)
+                continue
+            scores, items = scores.topk(min(max(shortlist, top), self._count), sorted=False)
+            scores = torch.where(scores == -torch.inf, scores, self._rescored(queries, items))
+            yield _top(scores, top, items)
+
+    def most_popular(self, rows: Rows, top: int, include_seen: bool) -> Iterator[Best]:
+        """As `best`, for the baseline."""
+        popularity = torch.from_numpy(self.sides.catalogue.popularity).to(self._items.biases)
+        for part in self._parts(rows):
+            scores = popularity.repeat(len(part), 1)
+            self._leave_out(scores, part, include_seen, None)
+            yield _top(scores, top)
+
+    def _parts(self, rows: Rows) -> Iterator[Rows]:
+        size = min(max(_MOST_SCORES // self._count, 1), _MOST_QUERIES)
+        return (rows.take(slice(start, start + size)) for start in range(0, len(rows), size))
+
+    def _leave_out(
+        self, scores: Tensor, rows: Rows, include_seen: bool, barred: Tensor | None
+    ) -> None:
+        scores[:, 0] = -torch.inf
+        if barred is not None:
+            scores.masked_fill_(barred.to(scores.device), -torch.inf)
+        if not include_seen:
+            lines, seen = self.sides.catalogue.seen_by(users_of(rows))
+            places = torch.from_numpy(lines * self._count + seen).to(scores.device)
+            scores.view(-1).index_fill_(0, places, -torch.inf)
+
+    def _rescored(self, queries: Tensor, items: Tensor) -> Tensor:
+        """The whole model's scores of `items` [n, any], each line for its query."""
+        towers, found = self.sides.towers, []
+        assert isinstance(towers, AttentionalTowers)
+        lines = torch.arange(items.numel(), device=items.device) // items.shape[1]
+        for own, chosen in zip(
+            lines.split(_MOST_RESCORED), items.flatten().split(_MOST_RESCORED), strict=True
+        ):
+            distinct, places = chosen.unique(return_inverse=True)
+            vectors = self._items.vectors.index_select(0, distinct)
+            found.append(towers.attended(queries, vectors, own, places))
+        return torch.cat(found).view_as(items) + self._items.linear.take(items)
+
+
+def _top(scores: Tensor, top: int, items: Tensor | None = None) -> Best:
+    """`items` are the ids that `scores` are of, if not all."""
+    scores, places = scores.topk(min(top, scores.shape[1]))
+    ids, values = (places if items is None else items.gather(1, places)).cpu(), scores.cpu().numpy()
+    return Best(ids.numpy() * (values != -np.inf), values)

@@ -1,10 +1,12 @@
 """The loss of a log of positives: a softmax of each row's item against sampled others.
 
-All rows of a step share one draw of negatives, so that scoring them is one matrix product.
+All rows of a step share one draw of negatives, so that scoring them is one matrix product. That
+is an attentional model's first stage, by which each row then draws a few for the whole model.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,12 +18,14 @@ from iofm_ext.data import Encoder, Rows
 from iofm_ext.data.catalogue import ITEM, USER, Catalogue
 from iofm_ext.models import Model
 from iofm_ext.training.batches import Batch, Feed
-from iofm_ext.training.retrieval import Bags, Sides
+from iofm_ext.training.retrieval import Bags, Items, Sides
 from iofm_ext.training.settings import TrainSettings, choose_device
 from iofm_ext.training.top_metrics import Lists, TopValidation
+from iofm_ext.training.towers import AttentionalTowers
 
 _SPARED = 128  # of a user's latest items, which are no negatives where the user takes a new one
 _FLATTENING = 0.75  # the power of popularity by which negatives are drawn
+_RESCORED = 16  # of the negatives, for each row
 _NEVER = -1e4  # finite, for a row may have no negative left
 
 
@@ -112,11 +116,52 @@ class SampledSoftmax:
 
     def margins(self, draw: Draw) -> Tensor:
         """The log-odds of each row's item against all others. Their logloss is the softmax's."""
-        vectors, biases, queries = self._sides.vectors(self.model, draw.items, draw.queries)
+        first, whole = self.margins_by_stage(draw)
+        # Both stages learn, which keeps the first close to the second.
+        return first if whole is None else (first + whole) / 2
+
+    def margins_by_stage(self, draw: Draw) -> tuple[Tensor, Tensor | None]:
+        """By the dot product, and by the whole model if that is more."""
+        sides, towers = self._sides, self._sides.towers
+        items, fields = sides.embedded(
+            draw.items, *draw.queries.split(sides.query_widths(self.rows))
+        )
+        stacked = torch.stack(fields, 1)
+        queries = towers.queries(stacked)
         sizes = [len(queries), self._count]
-        (own, others), (own_biases, other_biases) = vectors.split(sizes), biases.split(sizes)
+        (own, others), (own_biases, other_biases) = (each.split(sizes) for each in items[:2])
         rivals = torch.addmm(draw.offsets + other_biases, queries, others.T)
-        return (queries * own).sum(1) + own_biases - rivals.logsumexp(1)
+        mass = rivals.logsumexp(1)
+        margins = (queries * own).sum(1) + own_biases - mass
+        if not isinstance(towers, AttentionalTowers):
+            return margins, None
+        whole = _rescored(towers, stacked, items, rivals.detach(), draw.offsets) - mass.detach()
+        return margins, whole
+
+
+def _rescored(
+    towers: AttentionalTowers, queries: Tensor, items: Items, rivals: Tensor, offsets: Tensor
+) -> Tensor:
+    """Each row's margin in the whole model, plus the log of its rivals' mass in the first stage.
+
+    The ratio of the two stages' masses is estimated from rivals drawn by their share of the first.
+    """
+    size, device = len(queries), queries.device
+    points = torch.arange(_RESCORED, device=device) + torch.rand(size, 1, device=device)
+    edges = rivals.softmax(1).cumsum(1)
+    # The clamp is for a run that diverges, whose edges are NaN.
+    drawn = torch.searchsorted(edges, points / _RESCORED * edges[:, -1:]).clamp(
+        max=rivals.shape[1] - 1
+    )
+    lines = torch.arange(size, device=device).unsqueeze(1)
+    chosen = torch.cat([lines, drawn + size], 1)
+    lines, flat = lines.expand_as(chosen).flatten(), chosen.flatten()
+    scores = towers.attended(queries, items.vectors, lines, flat) + items.linear.index_select(
+        0, flat
+    )
+    scores = scores.view_as(chosen)
+    gains = scores[:, 1:] - (rivals.gather(1, drawn) - offsets.gather(1, drawn))
+    return scores[:, 0] - gains.logsumexp(1) + math.log(_RESCORED)
 
 
 def inclusion(weights: np.ndarray, count: int) -> np.ndarray:

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from iofm_ext.data import Rows
 from iofm_ext.data.catalogue import ITEM, Catalogue, pair_keys
 from iofm_ext.data.log import Wanted
 from iofm_ext.models import Model
 from iofm_ext.training.retrieval import Best, Index, Sides, users_of
 
 TOP = 10  # of validation, and the default elsewhere
+_EXHAUSTIVE_LISTS = 200  # that are ranked whole, to see what a first stage loses
 
 
 class Lists:
@@ -52,6 +54,20 @@ class Lists:
         }
 
 
+def first_stage_recall(
+    index: Index, queries: Rows, top: int, include_seen: bool, shortlist: int
+) -> float:
+    """The share of the whole model's best items, in the whole catalogue, that the shortlist has."""
+    sample = queries.take(torch.arange(0, len(queries), -(-len(queries) // _EXHAUSTIVE_LISTS)))
+    found, exact = (
+        np.concatenate([best.items for best in index.best(sample, top, include_seen, None, size)])
+        for size in (shortlist, len(index.sides.prior))
+    )
+    lines = np.arange(len(sample))[:, None]
+    kept = np.isin(pair_keys(lines, exact)[exact > 0], pair_keys(lines, found))
+    return float(kept.mean()) if len(kept) else np.nan
+
+
 class TopValidation:
     """Takes the place of `Validation`."""
 
@@ -62,4 +78,4 @@ class TopValidation:
         return len(self._lists.queries)
 
     def measure(self, model: Model) -> dict[str, float]:
-        return self._lists.metrics(Index(model, self._sides).best(self._lists.queries, TOP), TOP)
+        return self._lists.metrics(Index(self._sides).best(self._lists.queries, TOP), TOP)

@@ -16,6 +16,7 @@ import iofm_ext
 from iofm_ext import Classifier, Recommender, job
 from iofm_ext.training.checkpoint import Checkpoint
 from iofm_ext.training.softmax import SampledSoftmax, inclusion
+from iofm_ext.training.towers import RECOMMENDING
 
 QUICK = {"epochs": 6, "embed_dim": 8, "batch_size": 128, "learning_rate": 0.05, "refit": False}
 BRIEF = QUICK | {"epochs": 1}
@@ -38,9 +39,9 @@ LOG = plays(each=12)
 PAST, LATER = LOG[LOG["time"] < 10], LOG[LOG["time"] >= 10]
 
 
-@pytest.fixture(scope="module")
-def model():
-    return Recommender(time="time", negatives=32, **QUICK).fit(PAST, items=ITEMS)
+@pytest.fixture(scope="module", params=["fm", "iofm"])
+def model(request):
+    return Recommender(request.param, time="time", negatives=32, **QUICK).fit(PAST, items=ITEMS)
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +63,9 @@ def table(*words):
     return pd.read_csv(io.StringIO(iofm(*words).out), dtype=str, keep_default_na=False)
 
 
-def decided(log, **options):
-    return job.decide(log, {"task": "recommend", "user": "user", "item": "item", **options})
+def decided(log, items=None, **options):
+    roles = {"task": "recommend", "user": "user", "item": "item"}
+    return job.decide(log, roles | options, items=items)
 
 
 def test_it_learns_taste_and_leaves_out_all_that_was_seen(model):
@@ -93,18 +95,48 @@ def test_a_new_item_is_recommended_by_its_features(model):
     assert found["item"].tolist() == [80, 81, 82, 83] * 2
 
 
-def test_the_dot_product_is_the_whole_model_and_explain_adds_up_to_it(model):
-    found = best(model, {"user": 5, "light": "day"}, top=1000, include_seen=True)
-    assert len(found) == len(ITEMS) and found["score"].is_monotonic_decreasing
-    rows = found[["user", "item"]].assign(light="day")
-    explanation = model.explain(rows)
-    np.testing.assert_allclose(explanation.score, found["score"], atol=1e-4)
-    np.testing.assert_allclose(model.predict(rows), found["score"], atol=1e-4)
-    assert ("genre", "(history)") in [term.fields for term in explanation.terms(0)]
-    assert explanation.strengths().shape == (5, 5)
+@pytest.mark.parametrize("name", RECOMMENDING)
+def test_scores_are_the_whole_models_and_explain_adds_up_to_them(name):
+    items = ITEMS.assign(tags=[f"t{n % 3}|u{n % 5}" for n in range(84)])
+    options = BRIEF | {"time": "time", "columns": {"tags": "multi"}}
+    model = Recommender(name, **options).fit(PAST, items=items)
+    for user in ({"user": "stranger"}, {"user": 5, "light": "day"}):
+        found = best(model, user, top=1000, include_seen=True)
+        assert len(found) == len(ITEMS) and found["score"].is_monotonic_decreasing
+        rows = found[["item"]].assign(**user)
+        explanation = model.explain(rows)
+        np.testing.assert_allclose(explanation.score, found["score"], atol=1e-4)
+        np.testing.assert_allclose(model.predict(rows), found["score"], atol=1e-4)
+    terms = {term.fields: term for term in explanation.terms(0)}
+    assert (terms["genre", "(history)"].attention is None) == (name == "fm")
+    assert explanation.strengths().shape == (6, 6)
     whole = model.model_(*explanation.rows.inputs()).detach().numpy()
     whole += model.predictor_.catalogue.prior[explanation.rows.ids[:, 1]]
     assert np.ptp(whole - found["score"]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["iofm", "iofm-i", "ifm", "afm"])
+def test_the_first_stage_is_the_model_with_even_attention(name):
+    made = decided(PAST, items=ITEMS, model=name, init_std=0.3, embed_dim=8, field_dropout=0)
+    (encoder, rows, _, positives), plan = made.split, made.plan
+    model = plan.build(encoder)
+    torch.nn.init.zeros_(model.interaction.projection)
+    softmax = SampledSoftmax(model, encoder, rows, positives, plan)
+    draw = softmax.draw(next(softmax.feed(plan).batches()))
+    first, whole = softmax.margins_by_stage(draw)
+    torch.testing.assert_close(whole, first, atol=1e-4, rtol=0)
+
+
+def test_a_shortlist_is_rescored_and_its_recall_is_reported():
+    model = Recommender("iofm", temperature=0.1, **BRIEF).fit(PAST[["user", "item"]])
+    later = LATER[["user", "item"]]
+    exact, short = (best(model, range(100), top=3, shortlist=size) for size in (84, 3))
+    np.testing.assert_allclose(model.predict(short[["user", "item"]]), short["score"], atol=1e-4)
+    recall = len(pairs(exact) & pairs(short)) / len(exact)
+    assert 0.2 < recall < 1 and not pairs(short) & pairs(PAST)
+    assert model.evaluate(later, 3, shortlist=3)["first_stage_recall"] == pytest.approx(recall)
+    assert model.evaluate(later, 3)["first_stage_recall"] == 1
+    assert len(best(model, 0, top=20, shortlist=3)) == 20
 
 
 def test_metrics_agree_with_scikit_learn(model):
@@ -175,8 +207,9 @@ def test_a_saved_or_copied_model_recommends_the_same(model, saved):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_seed_decides_the_run(sparse):
-    options = BRIEF | {"refit": True, "sparse": sparse}
+@pytest.mark.parametrize("name", ["fm", "iofm"])
+def test_a_seed_decides_the_run(name, sparse):
+    options = BRIEF | {"model": name, "refit": True, "sparse": sparse}
     one, other = (best(Recommender(**options).fit(PAST[["user", "item"]]), 0) for _ in range(2))
     pd.testing.assert_frame_equal(one, other)
 
@@ -288,7 +321,7 @@ def test_an_item_that_the_table_lacks_has_no_features():
         (PAST.replace({"user": {0: None}}), None, [], "row 1, column 'user': the value is missing"),
         (PAST.replace({"time": {1: None}}), None, ["--time", "time"], "row 2, column 'time'"),
         (PAST, None, ["--user", "item"], "must be different columns"),
-        (PAST, None, ["--model", "iofm"], "takes the model fm"),
+        (PAST, None, ["--model", "deepiofm"], "iofm-ns, not deepiofm"),
         (PAST, None, ["--label", "light"], "label does not apply to recommend"),
         (PAST, None, ["--max-categories", 50], "more ids than max_categories"),
         (PAST[:0], None, [], "no rows"),
@@ -305,6 +338,7 @@ def test_bad_use_is_refused(saved, tmp_path):
     past = written(PAST, tmp_path / "past.csv")
     assert "no column 'user'" in refusal("recommend", saved, written(ITEMS, tmp_path / "items.csv"))
     assert "top must be" in refusal("recommend", saved, past, "--top", 0)
+    assert "shortlist must be" in refusal("recommend", saved, past, "--shortlist", 0)
     assert "new to its user" in refusal("evaluate", saved, past)
     assert "cannot be exported" in refusal("export", saved, "--out", tmp_path / "graph")
     with pytest.raises(ValueError, match=r"only one class.*--task recommend"):

@@ -168,11 +168,14 @@ def test_planted_faults_stop_the_job(pretending, fault, complaint, command, tmp_
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_recommending(replays, sparse, tmp_path):
+@pytest.mark.parametrize("model", ["fm", "iofm"])
+def test_recommending(replays, model, sparse, tmp_path):
     rows = pd.DataFrame({"user": np.arange(96) // 6, "item": np.arange(96) * 7 % 20})
     items = {"item": np.arange(20), "genre": ["a", "b"] * 10}
     options = TINY | {"negatives": 8, "history_length": 3, "sparse": sparse, "device": "cuda"}
-    on_gpu = Recommender(**options).fit(rows, items, valid=rows.assign(user=rows["user"] + 1))
+    on_gpu = Recommender(**options | {"model": model}).fit(
+        rows, items, valid=rows.assign(user=rows["user"] + 1)
+    )
     assert on_gpu.model_.bias.is_cuda and len(replays) >= 2
     on_gpu.save(tmp_path / "model")
     on_cpu = iofm_ext.load(tmp_path / "model", device="cpu")
