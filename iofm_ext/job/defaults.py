@@ -141,13 +141,15 @@ def _for_recommending(size: Size) -> dict[str, Any]:
     """bench/recommend.py measures the outcome."""
     batch_size = min(max(2 ** round(math.log2(4 * math.sqrt(size.rows))), 32), 4096)
     steps = math.ceil(size.rows / batch_size)
+    # In rows for each id. Much more than an id has would leave a sparse log only its popular items.
+    prior = min(max(2 * size.observations / size.features, 3), 18)
     return {
         "refit": size.rows <= _REFIT_UP_TO_ROWS or size.apart,
         "embed_dim": 64,
         "field_dropout": 0.3,
         "batch_size": batch_size,
         "learning_rate": 0.007,
-        "table_decay": 18 / max(size.observations, 5_000),
+        "table_decay": min(prior / size.observations, 0.0036),
         "average_epochs": min(1.0, 500 / steps),
         "checks_per_epoch": min(math.ceil(steps / 500), 8),
         "patience": min(max(250 / steps, 1 if size.rows > _BIG_LOG_ROWS else 3), 25),
