@@ -150,6 +150,7 @@ def _for_recommending(size: Size) -> dict[str, Any]:
         "batch_size": batch_size,
         "learning_rate": 0.007,
         "table_decay": min(prior / size.observations, 0.0036),
+        "weight_decay": 0.02,  # or I and O grow to undo the tables' decay
         "average_epochs": min(1.0, 500 / steps),
         "checks_per_epoch": min(math.ceil(steps / 500), 8),
         "patience": min(max(250 / steps, 1 if size.rows > _BIG_LOG_ROWS else 3), 25),
