@@ -1,10 +1,11 @@
 """NDCG@10 of `Recommender` with its defaults, beside popularity, ALS and EASE.
 
-    python bench/recommend.py DATA [--logs movielens lastfm frappe amazon]
+    python bench/recommend.py DATA [--logs movielens lastfm frappe amazon tags]
 
 The last fifth of each user's distinct items is the test set, or a random fifth without times.
 The rivals' penalties are chosen on the last tenth of the rest; then they are fitted on all of it.
 Every method ranks all unseen items, and scikit-learn scores every method's lists.
+Our defaults were chosen on validation rows of all the logs but tags.
 """
 
 import argparse
@@ -16,19 +17,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from harness import Results
 from scipy import sparse
 from sklearn.metrics import ndcg_score
 
 from iofm_ext import Recommender
 
 TOP = 10
+_MODELS = ("fm", "iofm")
 _FRAPPE_CONTEXT = ["daytime", "weekday", "isweekend", "homework", "weather", "country", "city"]
 
 
 class Published(NamedTuple):
     file: str
     separator: str
-    columns: dict[str, str]  # those that are used, with their new names
+    columns: dict[Any, str]  # those that are used, by name or number, with their new names
 
 
 LOGS = {
@@ -40,12 +43,15 @@ LOGS = {
         "frappe/log.tsv", "\t", {name: name for name in ("user", "item", *_FRAPPE_CONTEXT)}
     ),
     "amazon": Published("amazon/train.csv", ",", {"MGR_ID": "user", "RESOURCE": "item"}),
+    # A tag may hold semicolons, so it is read as part of a separator.
+    "tags": Published("ml-tags/tags.dat", r"^(\d+);(\d+);.*;", {1: "user", 2: "item", 3: "time"}),
 }
 
 
 def read(folder: Path, name: str) -> pd.DataFrame:
     file, separator, columns = LOGS[name]
-    log = pd.read_csv(folder / file, sep=separator)
+    header = 0 if isinstance(next(iter(columns)), str) else None
+    log = pd.read_csv(folder / file, sep=separator, header=header, engine="python")
     log = log[log["ACTION"] == 1] if "ACTION" in log else log  # the requests that were granted
     log = log[list(columns)].rename(columns=columns).sample(frac=1, random_state=0)
     return log.assign(user=log["user"].factorize()[0], item=log["item"].factorize()[0])
@@ -53,13 +59,10 @@ def read(folder: Path, name: str) -> pd.DataFrame:
 
 def split(log: pd.DataFrame, share: float) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A held-out item has one row, in one of the contexts in which its user had it."""
-    pairs = log.drop_duplicates(["user", "item"])
-    # Without times, an order that does not follow how often a pair is repeated.
-    pairs = (
-        pairs.sort_values("time", kind="stable")
-        if "time" in log
-        else pairs.sample(frac=1, random_state=1)
-    )
+    if "time" in log:
+        pairs = log.sort_values("time", kind="stable").drop_duplicates(["user", "item"])
+    else:  # in an order that does not follow how often a pair is repeated
+        pairs = log.drop_duplicates(["user", "item"]).sample(frac=1, random_state=1)
     by_user = pairs.groupby("user")
     held = pairs[
         by_user.cumcount(ascending=False) < (share * by_user["item"].transform("size")).round()
@@ -137,7 +140,7 @@ RIVALS: dict[str, tuple[Callable[[Any, list[Any]], Fits], list[Any]]] = {
 }
 
 
-def rivals(log: pd.DataFrame) -> None:
+def rivals(log: pd.DataFrame) -> Iterator[dict[str, Any]]:
     shape = (log["user"].max() + 1, log["item"].max() + 1)
     train, test = split(log, 0.2)
     inner, valid = split(train, 0.1)
@@ -147,19 +150,25 @@ def rivals(log: pd.DataFrame) -> None:
         seen = matrix(train, shape)
         setting, scores = next(fits(seen, [max(found, key=found.__getitem__)]))
         seconds = time.process_time() - began
-        print(
-            f"  {name:<12}{judged(scores, seen, test):.4f}  {seconds:5.1f} s  {setting}", flush=True
-        )
+        score = judged(scores, seen, test)
+        yield {"method": name, "ndcg": score, "cpu_seconds": seconds, "chosen": setting}
 
 
-def ours(log: pd.DataFrame) -> None:
+def ours(log: pd.DataFrame) -> Iterator[dict[str, Any]]:
     train, test = split(log, 0.2)
-    began = time.process_time()
-    model = Recommender(time="time" if "time" in log else None).fit(train)
-    seconds = time.process_time() - began
-    lists = model.recommend(queries_of(test)[0], TOP)["item"].reshape(-1, TOP)
-    own = f"evaluate gives {model.score(test):.4f}; {model.history_.best.epoch:g} epochs"
-    print(f"  {'ours':<12}{ndcg(lists, test):.4f}  {seconds:5.1f} s  {own}", flush=True)
+    for name in _MODELS:
+        began = time.process_time()
+        model = Recommender(name, time="time" if "time" in log else None).fit(train)
+        seconds = time.process_time() - began
+        lists = model.recommend(queries_of(test)[0], TOP)["item"].reshape(-1, TOP)
+        yield {
+            "method": name,
+            "ndcg": ndcg(lists, test),
+            "cpu_seconds": seconds,
+            "epochs": model.history_.best.epoch,
+            "validation_ndcg": model.history_.best.metrics["ndcg"],
+            "evaluate": model.evaluate(test),
+        }
 
 
 def main() -> None:
@@ -167,13 +176,17 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of the data sets")
     parser.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS))
     parser.add_argument("--only", choices=["ours", "rivals"])
+    parser.add_argument("--out", type=Path, help="the results file")
     arguments = parser.parse_args()
+    results = Results("recommend", path=arguments.out)
     for name in arguments.logs:
         log = read(arguments.data, name)
-        print(f"{name}: {len(log):,} rows; NDCG@10, CPU time with tuning, and what was chosen")
+        print(f"{name}: {len(log):,} rows; NDCG@10, and CPU time with tuning")
         for part in (rivals, ours):
-            if arguments.only in (None, part.__name__):
-                part(log)
+            for row in part(log) if arguments.only in (None, part.__name__) else ():
+                results.add(log=name, **row)
+                print("  {method:<12}{ndcg:.4f}  {cpu_seconds:5.1f} s".format(**row), flush=True)
+    results.finish(complete=not arguments.only and set(arguments.logs) == set(LOGS))
 
 
 if __name__ == "__main__":
