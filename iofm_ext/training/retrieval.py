@@ -157,8 +157,10 @@ class Index:
     def __init__(self, sides: Sides) -> None:
         self.sides, self._count = sides, len(sides.prior)
         ids = torch.arange(self._count, device=sides.device).split(_MOST_ITEMS)
-        parts = [sides.embedded(part)[0] for part in ids]
-        self._items = Items(*map(torch.cat, zip(*parts, strict=True)))
+        vectors, *others = zip(*(sides.embedded(part)[0] for part in ids), strict=True)
+        self._biases, self._linear = map(torch.cat, others)
+        # One query's product with columns takes a third of the time of that with rows.
+        self._columns = torch.cat([part.T for part in vectors], 1)
 
     @property
     def has_two_stages(self) -> bool:
@@ -171,8 +173,8 @@ class Index:
         queries = self.sides.queries(rows)
         if self.has_two_stages:
             return self._rescored(queries, items.unsqueeze(1)).squeeze(1)
-        vectors, biases, _ = (each.index_select(0, items) for each in self._items)
-        return (self.sides.towers.queries(queries) * vectors).sum(1) + biases
+        products = self.sides.towers.queries(queries) * self._vectors(items)
+        return products.sum(1) + self._biases.index_select(0, items)
 
     @torch.no_grad()
     def best(
@@ -186,7 +188,7 @@ class Index:
         """For the rows in order, a few at a time. `barred` is True for item ids to leave out."""
         for part in self._parts(rows):
             queries = self.sides.queries(part)
-            scores = F.linear(self.sides.towers.queries(queries), *self._items[:2])
+            scores = torch.addmm(self._biases, self.sides.towers.queries(queries), self._columns)
             self._leave_out(scores, part, include_seen, barred)
             if not self.has_two_stages:
                 yield _top(scores, top)
@@ -197,11 +199,14 @@ class Index:
 
     def most_popular(self, rows: Rows, top: int, include_seen: bool) -> Iterator[Best]:
         """As `best`, for the baseline."""
-        popularity = torch.from_numpy(self.sides.catalogue.popularity).to(self._items.biases)
+        popularity = torch.from_numpy(self.sides.catalogue.popularity).to(self._biases)
         for part in self._parts(rows):
             scores = popularity.repeat(len(part), 1)
             self._leave_out(scores, part, include_seen, None)
             yield _top(scores, top)
+
+    def _vectors(self, items: Tensor) -> Tensor:
+        return self._columns.index_select(1, items).T
 
     def _parts(self, rows: Rows) -> Iterator[Rows]:
         size = min(max(_MOST_SCORES // self._count, 1), _MOST_QUERIES)
@@ -227,9 +232,8 @@ class Index:
             lines.split(_MOST_RESCORED), items.flatten().split(_MOST_RESCORED), strict=True
         ):
             distinct, places = chosen.unique(return_inverse=True)
-            vectors = self._items.vectors.index_select(0, distinct)
-            found.append(towers.attended(queries, vectors, own, places))
-        return torch.cat(found).view_as(items) + self._items.linear.take(items)
+            found.append(towers.attended(queries, self._vectors(distinct), own, places))
+        return torch.cat(found).view_as(items) + self._linear.take(items)
 
 
 def _top(scores: Tensor, top: int, items: Tensor | None = None) -> Best:

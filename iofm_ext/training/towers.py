@@ -75,7 +75,7 @@ class AttentionalTowers(Towers):
         repeat, and scores them once for a run of its items, forward and backward.
         """
         own, others = self._crossing.shape
-        table = torch.cat([queries.flatten(0, 1), vectors.view(-1, queries.shape[2])])
+        table = torch.cat([queries.flatten(0, 1), vectors.reshape(-1, queries.shape[2])])
         starts = (items * others + len(queries) * own).unsqueeze(1), (lines * own).unsqueeze(1)
         index = torch.where(self._of_item, *starts) + self._places
         return self._attention.over_vectors(table, index)
