@@ -123,9 +123,8 @@ class SampledSoftmax:
     def margins_by_stage(self, draw: Draw) -> tuple[Tensor, Tensor | None]:
         """By the dot product, and by the whole model if that is more."""
         sides, towers = self._sides, self._sides.towers
-        items, fields = sides.embedded(
-            draw.items, *draw.queries.split(sides.query_widths(self.rows))
-        )
+        bags = draw.queries.split(sides.query_widths(self.rows))
+        items, fields = sides.embedded(draw.items, *bags)
         stacked = torch.stack(fields, 1)
         queries = towers.queries(stacked)
         sizes = [len(queries), self._count]
@@ -149,17 +148,13 @@ def _rescored(
     size, device = len(queries), queries.device
     points = torch.arange(_RESCORED, device=device) + torch.rand(size, 1, device=device)
     edges = rivals.softmax(1).cumsum(1)
-    # The clamp is for a run that diverges, whose edges are NaN.
-    drawn = torch.searchsorted(edges, points / _RESCORED * edges[:, -1:]).clamp(
-        max=rivals.shape[1] - 1
-    )
+    drawn = torch.searchsorted(edges, points / _RESCORED * edges[:, -1:])
+    drawn.clamp_(max=rivals.shape[1] - 1)  # in a run that diverges, the edges are NaN
     lines = torch.arange(size, device=device).unsqueeze(1)
     chosen = torch.cat([lines, drawn + size], 1)
     lines, flat = lines.expand_as(chosen).flatten(), chosen.flatten()
-    scores = towers.attended(queries, items.vectors, lines, flat) + items.linear.index_select(
-        0, flat
-    )
-    scores = scores.view_as(chosen)
+    linear = items.linear.index_select(0, flat)
+    scores = (towers.attended(queries, items.vectors, lines, flat) + linear).view_as(chosen)
     gains = scores[:, 1:] - (rivals.gather(1, drawn) - offsets.gather(1, drawn))
     return scores[:, 0] - gains.logsumexp(1) + math.log(_RESCORED)
 
