@@ -132,7 +132,12 @@ RIVALS: dict[str, tuple[Callable[[Any, list[Any]], Fits], list[Any]]] = {
         als,
         [
             (penalty, alpha)
-            for alpha, own in ((1, (3, 10)), (4, (10, 30, 60)), (16, (30, 100, 200)))
+            for alpha, own in (
+                (1, (3, 10)),
+                (4, (10, 30, 60)),
+                (16, (30, 100, 200)),
+                (64, (200, 600)),
+            )
             for penalty in own
         ],
     ),
