@@ -52,7 +52,8 @@ class AttentionalTowers(Towers):
         numbers[tuple(torch.triu_indices(count, count, 1))] = torch.arange(pair_count(count))
         numbers = numbers + numbers.T
         self._crossing = numbers[~of_item][:, of_item].to(device)
-        own = torch.triu_indices(*[int(of_item.sum())] * 2, 1)
+        item_fields = int(of_item.sum())
+        own = torch.triu_indices(item_fields, item_fields, 1)
         self._among_items = numbers[of_item][:, of_item][tuple(own)].to(device)
         self._first, self._second = own.to(device)
         # Each field's place among those of its side.
