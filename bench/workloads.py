@@ -51,7 +51,7 @@ class Log(NamedTuple):
 def _file(folder: Path, part: str) -> Path:
     if file := find_file(folder, part):
         return file
-    raise FileNotFoundError(f"{folder} has no {part} file; docs/performance.md has the layout")
+    raise FileNotFoundError(f"{folder} has no {part} file; docs/figures.md has the layout")
 
 
 @functools.cache

@@ -3,7 +3,13 @@
     torchrun --nproc-per-node=2 examples/torchrec_sharded.py
 
 Each table lives in one process, which updates it during the backward pass. The interaction layer
-is replicated. The log is generated. docs/scaling.md says how to install TorchRec.
+is replicated. The log is generated.
+
+TorchRec's FBGEMM is built for one release of torch, and --no-deps keeps pip from fetching its
+CUDA build:
+
+    pip install torch==2.14.1 tensordict pyre-extensions
+    pip install --no-deps torchrec==1.9.2 fbgemm-gpu-cpu==1.9.0
 """
 
 import gc

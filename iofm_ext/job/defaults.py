@@ -1,6 +1,6 @@
 """The defaults that follow the data: those of the options that are declared `by_data`.
 
-bench/tables.py and bench/sweep.py measure the outcome; docs/api.md lists the rules.
+bench/tables.py and bench/sweep.py measure the outcome.
 """
 
 import math

@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 class Model(nn.Module):
     """The base of all models. A subclass adds its tables and defines `_score`.
 
-    It may define `_terms`, for explanations, and `penalty`. docs/api.md has an example.
+    It may define `_terms`, for explanations, and `penalty`. docs/layer.md has an example.
 
     Args:
         field_dims: the number of ids in each field.
