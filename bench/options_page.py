@@ -14,8 +14,8 @@ from the call of `fit`, `task` from their class, and `seed` as `random_state`. A
 is refused with the range, and an option that the model has no use for gives a warning.
 
 Defaults are in brackets. Without one, the value [follows the data](predict.md#what-the-defaults-do)
-or is that of the model's constructor. When [training further](retrain.md), a *fixed* option cannot change, a *kept*
-one stays unless it is given, and the others are chosen anew.
+or is that of the model's constructor. When [training further](retrain.md), a *fixed* option
+cannot change, a *kept* one stays unless it is given, and the others are chosen anew.
 
 A preset is a JSON file of options, such as `{"embed_dim": 64, "pretrain": {"epochs": 10}}`, which
 other options override. `iofm train --help` lists the built-in ones. What `pretrain` sets for the FM
