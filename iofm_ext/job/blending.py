@@ -19,8 +19,8 @@ from iofm_ext.training.evidence import fading
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.sources import Source, read, sample
 
-_STRENGTHS = 4.0 ** np.arange(-3, 2)  # each multiplies the priors below
-_FIELD_PRIOR, _FOUND_PRIOR, _PAIR_PRIOR = 1 / 4, 1, 1 / 16
+_FIELD_PRIOR, _FOUND_PRIOR, _PAIR_PRIOR = 1 / 8, 1 / 2, 1 / 32  # to start from
+_STRENGTHS = 2.5 ** np.arange(5)  # each multiplies the fitted priors
 _LEAST_SHARE = 0.15
 _MOST_ROWS, _JUDGING_ROWS, _REMEMBERED_ROWS = 250_000, 20_000, 2_000
 _MANY_IDS, _MOST_PAIRED = 32, 9
@@ -53,13 +53,15 @@ class Blending:
         assert self._split.valid is not None
         valid, start = self._labelled(self._split.valid, self._worth), self._searched()
         problem = Problem(start, self._rows, counts=True)
+        priors = problem.fitted_priors(start.priors)
         losses: list[float] = []
         for strength in _STRENGTHS:
-            losses.append(valid.loss(problem.solve(strength * start.priors).scores(valid.ids)))
-            if losses[-1] > min(losses):
+            lead = problem.solve(strength * priors).scores(valid.ids) - scores
+            losses.append(min(valid.loss(scores + share * lead) for share in SHARES[5:]))
+            if losses[-1] > min(losses) + 1:
                 break
         power = expected(np.log(_STRENGTHS[: len(losses)]), _unlikelihoods(valid, losses))
-        crosses = problem.solve(np.exp(power) * start.priors)
+        crosses = problem.solve(np.exp(power) * priors)
         crosses = replace(crosses, share_losses=_share_losses(valid, scores, crosses))
         return crosses if crosses.share > _LEAST_SHARE else None
 

@@ -12,7 +12,7 @@ from iofm_ext.training.metrics import Floats, Integers
 
 _MOST_CELLS = 2_000_000  # training further forgets those with the fewest rows
 _COUNT_PRIOR = 1 / 32  # of the slope on a log count, beside that of the bias
-_STEPS, _TOLERANCE = 60, 1e-5
+_STEPS, _TOLERANCE, _PRIOR_ROUNDS = 60, 1e-5, 3
 
 
 class Labelled(NamedTuple):
@@ -114,6 +114,20 @@ class Problem:
             weights[self._cross_of == 0] -= slopes @ self._usual_logs
         curvatures = held + rows.derivatives(scores(moves))[1] @ cells
         return self._merged(replace(earlier, priors=priors), weights, curvatures)
+
+    def fitted_priors(self, usual: Floats) -> Floats:
+        """By MacKay's rule, so that a cross whose cells hardly differ adds little noise.
+
+        It takes the cells to be independent, which makes all the priors somewhat too small.
+        """
+        priors, crosses, size = usual, self._cross_of, len(self._keys)
+        for _ in range(_PRIOR_ROUNDS):
+            solved = self.solve(priors)
+            held = solved.look_up(solved.curvatures, self._keys)
+            freedoms = np.bincount(crosses, held / (held + 1 / priors[crosses]), len(priors))
+            squares = np.bincount(crosses, self._found[:size] ** 2, len(priors))
+            priors = np.r_[usual[0], ((squares + usual / 2) / (freedoms + 1))[1:]]
+        return priors
 
     def _merged(self, earlier: Crosses, weights: Floats, curvatures: Floats) -> Crosses:
         keys, firsts = np.unique(np.concatenate([self._keys, earlier.keys]), return_index=True)
