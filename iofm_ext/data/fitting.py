@@ -53,7 +53,7 @@ def prepare(
     if encoder is None:
         settings = settings or EncodeSettings()
         request = Request(roles=requested_roles(settings))
-        _refuse_long_cells(source.glance(), settings)
+        _refuse_long_cells(source, settings)
     else:
         earlier, encoder = requested_roles(encoder.settings), growing_copy(encoder, settings)
         settings, request = encoder.settings, encoder.request(labelled=True)
@@ -101,11 +101,11 @@ def prepare(
     return encoder, train, valid_rows
 
 
-def _refuse_long_cells(head: Block | None, settings: EncodeSettings) -> None:
+def _refuse_long_cells(source: Source, settings: EncodeSettings) -> None:
     """At once, where the first rows show them, rather than when gigabytes of them are in memory."""
-    if head is None:
-        return
     try:
+        if (head := source.glance()) is None:
+            return
         stated = stated_kinds(settings, head)
         ignored = {name for name, kind in stated.items() if kind == "ignore"}
         samples = samples_of([head], ignored)[0]

@@ -67,7 +67,7 @@ def test_ids_are_told_apart_by_value_not_by_float32_or_spelling(tmp_path):
 
 
 def test_predict_keeps_the_order_in_memory_that_does_not_grow(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("iofm_ext.data.read.delimited.block_rows", lambda width: 2048)
+    monkeypatch.setattr("iofm_ext.data.read.source.Request.block_rows", lambda *_: 2048)
     few = written(log(1000, seed=3), tmp_path / "few.csv")
     header, body = few.read_text().split("\n", 1)
     (tmp_path / "many.csv").write_text(f"{header}\n{body * 130}")

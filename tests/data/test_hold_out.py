@@ -6,7 +6,7 @@ import pytest
 from data_helpers import write, write_csv
 
 from iofm_ext.data import EncodeSettings, hold_out, prepare
-from iofm_ext.data.read import frames
+from iofm_ext.data.read.source import Request
 
 ROWS = np.arange(1000)
 
@@ -20,7 +20,7 @@ def held(log, seed=0, cache=None, encoder=None, **settings):
 
 @pytest.fixture(params=[3, 1000])
 def any_blocks(request, monkeypatch):
-    monkeypatch.setattr(frames, "block_rows", lambda width: request.param)
+    monkeypatch.setattr(Request, "block_rows", lambda self, width: request.param)
 
 
 @pytest.mark.parametrize("common, rare", [(0, 1), (1, -1), (1, 2), ("no", "yes")])
@@ -71,7 +71,7 @@ def test_libsvms_queries_stay_whole(tmp_path):
 )
 @pytest.mark.parametrize("cached", [False, True])
 def test_the_latest_rows_in_any_order_and_spelling(tmp_path, monkeypatch, spell, cached):
-    monkeypatch.setattr(frames, "block_rows", lambda width: 150)
+    monkeypatch.setattr(Request, "block_rows", lambda self, width: 150)
     monkeypatch.setattr(hold_out, "MOST_HELD_OUT", 100)
     hours = np.random.default_rng(0).permutation(1000)
     log = {"hour": spell(pd.Timestamp("2024-01-01") + pd.to_timedelta(hours, "h"))}

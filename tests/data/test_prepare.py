@@ -6,7 +6,7 @@ import torch
 from data_helpers import assert_same_rows, fitted, shop_log, write_csv
 
 from iofm_ext.data import EncodeSettings, RowCache, Rows, hold_out, prepare, synthetic
-from iofm_ext.data.read import frames
+from iofm_ext.data.read.source import Request
 
 
 def test_held_out_rows_are_unseen_seeded_and_stratified():
@@ -28,7 +28,7 @@ def test_what_is_held_out(monkeypatch):
 
 
 def test_a_column_may_start_late(monkeypatch):
-    monkeypatch.setattr(frames, "block_rows", lambda width: 40)
+    monkeypatch.setattr(Request, "block_rows", lambda self, width: 40)
     log = {"x": [None] * 80 + [0.5, 1.5] * 20, "z": ["a"] * 120, "y": [0] * 100 + [1] * 20}
     encoder, rows = fitted(log)
     assert encoder.fields[0].kind == "bins" and rows.labels.sum() == 20

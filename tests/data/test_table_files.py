@@ -10,8 +10,8 @@ import pytest
 from data_helpers import assert_same_rows, fitted, names, shop_log, write, write_csv
 
 from iofm_ext.data import Reading, Rows, open_source, synthetic
-from iofm_ext.data.read import delimited
 from iofm_ext.data.read import text as text_files
+from iofm_ext.data.read.source import Request
 
 LOG = shop_log()
 
@@ -209,7 +209,7 @@ def test_options_settle_what_is_ambiguous(tmp_path):
 
 
 def test_streaming_is_lazy_and_in_order(tmp_path, clean, monkeypatch):
-    monkeypatch.setattr(delimited, "block_rows", lambda width: 16)
+    monkeypatch.setattr(Request, "block_rows", lambda self, width: 16)
     path = write_csv(tmp_path / "log.csv", LOG)
     parts = list(clean[0].stream(path, labelled=True))
     assert len(parts) == 8

@@ -1,15 +1,11 @@
 """Arrow arrays as the values and codes of a column."""
 
-from collections.abc import Generator, Iterable
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from iofm_ext.data.limits import MAX_VECTOR_LENGTH
 from iofm_ext.data.read.blocks import Cells, factorised
-
-MOST_BLOCK_BYTES = 2**27
 
 
 def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
@@ -43,18 +39,3 @@ def arrow_cells(array: pa.Array | pa.ChunkedArray) -> Cells:
     encoded = array.dictionary_encode(null_encoding="encode")
     # Unlike to_numpy, DLPack does not import pandas.
     return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
-
-
-def regrouped(tables: Iterable[pa.Table], rows: int) -> Generator[pa.Table, None, None]:
-    """`rows` at a time unless they are very long, so that blocks are alike in every format."""
-    waiting: list[pa.Table] = []
-    size = 0
-    for table in tables:
-        waiting.append(table)
-        size += table.get_total_buffer_size()
-        while sum(map(len, waiting)) >= rows or size > MOST_BLOCK_BYTES:
-            joined = pa.concat_tables(waiting)
-            yield joined[:rows]
-            waiting, size = [joined[rows:]], 0
-    if sum(map(len, waiting)):
-        yield pa.concat_tables(waiting)

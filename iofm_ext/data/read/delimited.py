@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from iofm_ext.data.limits import MAX_LINE_BYTES
-from iofm_ext.data.read.arrow import arrow_cells, regrouped
-from iofm_ext.data.read.blocks import FEW_ROWS, Cells, Place
+from iofm_ext.data.read.arrow import arrow_cells
+from iofm_ext.data.read.blocks import Block, Cells, Place
 from iofm_ext.data.read.layout import Layout, find_layout
-from iofm_ext.data.read.source import Request, ahead, block_rows
-from iofm_ext.data.read.table_files import Batch, Opened, TableFile
+from iofm_ext.data.read.source import Batch, Header, Request, ahead
+from iofm_ext.data.read.table_files import TableFile, regrouped
 from iofm_ext.data.read.tokens import unquoted
 
 _HEAD_BYTES = 2**18
@@ -20,15 +20,19 @@ _TOTALS = ("total", "totals", "sum", "grand total")
 
 
 class DelimitedFile(TableFile):
-    def _open(self, request: Request) -> Opened:
+    def blocks(self, request: Request) -> Iterator[Block]:
         layout = find_layout(self._file.head(_HEAD_BYTES), self.path, self._reading, request)
-        read = partial(self._read, layout, request)
-        return Opened(layout.names, read, layout.named, layout.dialect.separator)
+        header, read = (
+            Header(layout.names, self.path, layout.named),
+            partial(self._read, layout, request),
+        )
+        return self._blocks(request, header, read, layout.dialect.separator)
 
     def _read(self, layout: Layout, request: Request, used: list[int]) -> Iterator[Batch]:
         first_row, width = 0, len(layout.names)
-        rows = FEW_ROWS if request.glance else block_rows(width)
-        for table in ahead(regrouped(self._tables(layout, "label" not in request.roles), rows)):
+        tables = self._tables(layout, "label" not in request.roles)
+        runs = ((table, table.get_total_buffer_size()) for table in tables)
+        for table in ahead(regrouped(runs, request.block_rows(width))):
             place = Place(self.path, first_row)
             cells = {n: arrow_cells(table.column(n)) for n in {0, width - 1, *used}}
             _check_last_row(cells[0], place)

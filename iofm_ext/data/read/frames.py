@@ -12,15 +12,8 @@ from typing import Any
 import numpy as np
 
 from iofm_ext.data.limits import MAX_INDEX, MAX_ROW_FEATURES
-from iofm_ext.data.read.blocks import (
-    FEW_ROWS,
-    Block,
-    Cells,
-    Entries,
-    Place,
-    factorised,
-)
-from iofm_ext.data.read.source import Header, Request, Source, block_rows, positional_names
+from iofm_ext.data.read.blocks import FEW_ROWS, Block, Cells, Entries, Place, factorised
+from iofm_ext.data.read.source import Batch, Header, Request, Source, positional_names
 from iofm_ext.data.settings import Reading
 
 _ORIGIN = "the data"
@@ -177,21 +170,20 @@ class Frame(Source):
             from scipy.sparse import csr_array
 
             matrix = np.array([table.series(n) for n in range(table.width)], np.float64).T
-            yield from SparseMatrix(csr_array(matrix)).blocks(request)
-            return
+            return SparseMatrix(csr_array(matrix)).blocks(request)
         names = (
             positional_names(table.width, request)
             if table.names is None
             else list(map(_name_of, table.names))
         )
-        header = Header(names, _ORIGIN, named)
-        columns, roles = header.select(request)
-        used = {n: table.series(n) for n in (*columns.values(), *roles.values())}
-        step = block_rows(table.width)
-        for start in range(0, table.size, step):
-            stop, place = min(start + step, table.size), Place(_ORIGIN, start, None, self._reading)
-            cells = {n: cells_of(series, start, stop) for n, series in used.items()}
-            yield header.block(stop - start, place, cells, columns, roles)
+
+        def read(used: list[int]) -> Iterator[Batch]:
+            columns, step = {n: table.series(n) for n in used}, request.block_rows(table.width)
+            for start in range(0, table.size, step):
+                stop = min(start + step, table.size)
+                yield Batch(stop - start, {n: cells_of(c, start, stop) for n, c in columns.items()})
+
+        return Header(names, _ORIGIN, named).blocks(request, read, self._reading)
 
 
 class SparseMatrix(Source):
@@ -206,27 +198,23 @@ class SparseMatrix(Source):
         return int(self._matrix.shape[0])
 
     def blocks(self, request: Request) -> Iterator[Block]:
-        if request.columns:  # the model was trained on an array
-            return self._dense_blocks(request)
-        return self._sparse_blocks()
+        return self._dense_blocks(request) if request.columns else self._sparse_blocks(request)
 
     def _dense_blocks(self, request: Request) -> Iterator[Block]:
+        """For a model that was trained on an array."""
         positional_names(self._matrix.shape[1], request)  # refuses another width
-        step = block_rows(self._matrix.shape[1])
+        step = request.block_rows(self._matrix.shape[1])
         for start in range(0, self._matrix.shape[0], step):
-            for block in Frame(self._matrix[start : start + step].toarray(), Reading()).blocks(
-                request
-            ):
+            dense = Frame(self._matrix[start : start + step].toarray(), Reading())
+            for block in dense.blocks(request):
                 block.place.first_row += start
                 yield block
 
-    def _sparse_blocks(self) -> Iterator[Block]:
+    def _sparse_blocks(self, request: Request) -> Iterator[Block]:
         longest = int(np.diff(self._matrix.indptr).max(initial=1))
         if longest > MAX_ROW_FEATURES:
             raise ValueError(f"a row may have at most {MAX_ROW_FEATURES:,} features")
-        if self._matrix.shape[1] > MAX_INDEX + 1:
-            raise ValueError(f"a sparse matrix may have at most {MAX_INDEX + 1:,} columns")
-        step = block_rows(longest)
+        step = request.block_rows(longest)
         for start in range(0, self._matrix.shape[0], step):
             part, place = self._matrix[start : start + step], Place(_ORIGIN, start)
             part.sum_duplicates()

@@ -144,7 +144,7 @@ class Files(Source):
         return sum(file.estimate_rows() for file in self._files)
 
     def glance(self) -> Block | None:
-        return self._files[0].glance()
+        return next(self._files[0].blocks(Request(glance=True)), None)
 
     def blocks(self, request: Request) -> Iterator[Block]:
         return ahead(self._read(request))

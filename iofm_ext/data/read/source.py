@@ -4,13 +4,15 @@ import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from iofm_ext.data.limits import check_columns
-from iofm_ext.data.read.blocks import Block, Cells, Column, Place
+from iofm_ext.data.read.blocks import FEW_ROWS, Block, Cells, Column, Place
+from iofm_ext.data.settings import Reading
 
 _LABEL_NAMES = ("label", "click", "clicked", "target", "y")
 
@@ -30,6 +32,14 @@ class Request:
     heads: bool = False  # whether the first block of each file will do
     glance: bool = False  # whether a few rows will, from `Source.glance`
 
+    @property
+    def names(self) -> set[str | None]:
+        return {*(self.columns or ()), *self.roles.values(), *self.kept}
+
+    def block_rows(self, width: int) -> int:
+        """The rows in a block: enough that values repeat, few enough that memory stays small."""
+        return FEW_ROWS if self.glance else min(2**17, max(2**23 // max(width, 1), 2**8))
+
 
 class Source(ABC):
     """Raw rows that can be read any number of times, a block at a time and always in order."""
@@ -42,7 +52,7 @@ class Source(ABC):
         """Roughly how many rows there are, without reading them all."""
 
     def glance(self) -> Block | None:
-        """The first few rows of a file that holds a table."""
+        """The first few rows, if they come from a file."""
         return None
 
 
@@ -53,11 +63,6 @@ def ahead[Item](items: Generator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = maker.submit(next, items, None)
             yield item
-
-
-def block_rows(width: int) -> int:
-    """The rows in a block: enough that values repeat, few enough that memory stays small."""
-    return min(2**17, max(2**23 // max(width, 1), 2**8))
 
 
 def positional_names(count: int, request: Request) -> list[str]:
@@ -76,6 +81,15 @@ def positional_names(count: int, request: Request) -> list[str]:
 def plain_name(name: str) -> str:
     """A column's name without letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
+
+
+class Batch(NamedTuple):
+    size: int
+    cells: dict[int, Cells]  # by position
+    typed: Mapping[int, Any] = {}  # the same as Arrow arrays, where a file says what type they have
+
+
+Reader = Callable[[list[int]], Iterator[Batch]]  # of a table's columns at some positions
 
 
 class Header:
@@ -116,7 +130,7 @@ class Header:
         shown = ", ".join(repr(name[:40]) for name in self.names[:12])
         return f"its columns are {shown}{', ...' * (len(self.names) > 12)}"
 
-    def select(self, request: Request) -> tuple[dict[str, int], dict[str, int]]:
+    def _select(self, request: Request) -> tuple[dict[str, int], dict[str, int]]:
         """The positions of the requested columns by name, and of the requested roles."""
         roles = {}
         for role, name in request.roles.items():
@@ -136,21 +150,22 @@ class Header:
             raise ValueError(f"{self.origin} has no column {missing}; {self._list}")
         return columns, roles
 
-    def block(
-        self,
-        size: int,
-        place: Place,
-        cells: Mapping[int, Cells],
-        columns: dict[str, int],
-        roles: dict[str, int],
-    ) -> Block:
-        """From the cells at the positions that `select` gave."""
-        names = self.names
-        block = Block(size, place, layout=names, named=self.named)
-        block.columns = {name: Column(names[n], *cells[n], place) for name, n in columns.items()}
-        for role, n in roles.items():
-            block.roles[role], block.role_names[role] = Column(names[n], *cells[n], place), names[n]
-        return block
+    def blocks(self, request: Request, read: Reader, reading: Reading) -> Iterator[Block]:
+        """What is requested of the table that has this header."""
+        names, first_row = self.names, 0
+        columns, roles = self._select(request)
+        kept = {name: self.position(name, "output") for name in request.kept}
+        for size, cells, typed in read(
+            sorted({*columns.values(), *roles.values(), *kept.values()})
+        ):
+            place = Place(self.origin, first_row, None, reading)
+            block = Block(size, place, layout=names, named=self.named)
+            block.columns = {k: Column(names[n], *cells[n], place) for k, n in columns.items()}
+            block.roles = {k: Column(names[n], *cells[n], place) for k, n in roles.items()}
+            block.role_names = {k: names[n] for k, n in roles.items()}
+            block.kept = {k: typed[n] if n in typed else _array(*cells[n]) for k, n in kept.items()}
+            yield block
+            first_row += size
 
     def _label_position(self, request: Request) -> int:
         unused = [n for n, name in enumerate(self.names) if name not in (request.columns or ())]
@@ -160,3 +175,13 @@ class Header:
         if len(likely) != 1:
             raise ValueError(f"say which column of {self.origin} is the label; {self._list}")
         return likely[0]
+
+
+def _array(values: Any, codes: Any) -> Any:
+    import pyarrow as pa
+
+    try:
+        array = pa.array(values)
+    except (pa.ArrowException, OverflowError):  # JSON may mix types
+        array = pa.array([None if value is None else str(value) for value in values])
+    return array if codes is None else array.take(codes)

@@ -1,37 +1,43 @@
 """What all files of tables share, and those whose cells have types: Parquet and JSON Lines."""
 
 import json
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from iofm_ext.data.limits import check_columns
-from iofm_ext.data.read.arrow import MOST_BLOCK_BYTES, arrow_cells, regrouped
-from iofm_ext.data.read.blocks import FEW_ROWS, Block, Cells, Place, factorised
-from iofm_ext.data.read.source import Header, Request, Source, block_rows
+from iofm_ext.data.read.arrow import arrow_cells
+from iofm_ext.data.read.blocks import Block, factorised
+from iofm_ext.data.read.source import Batch, Header, Reader, Request, Source
 from iofm_ext.data.read.text import TextFile
 from iofm_ext.data.settings import Reading
 
+_MOST_BLOCK_BYTES = 2**27
 _MOST_BATCH_VALUES = 2**22
 
 
-class Batch(NamedTuple):
-    size: int
-    cells: dict[int, Cells]  # by position
-    typed: Mapping[int, pa.ChunkedArray] = {}  # the same, where the file says what type they have
+def regrouped(
+    runs: Iterable[tuple[Any, int]], rows: int, join: Callable[[Any], Any] = pa.concat_tables
+) -> Generator[Any]:
+    """Runs of rows with their bytes as runs of `rows`, or of fewer if they are very long.
 
-
-class Opened(NamedTuple):
-    names: list[str]
-    read: Callable[[list[int]], Iterator[Batch]]  # the columns at some positions
-    named: bool = True
-    separator: str | None = None
+    Blocks are then alike in every format.
+    """
+    waiting, size = [], 0
+    for run, length in runs:
+        waiting.append(run)
+        size += length
+        while sum(map(len, waiting)) >= rows or size > _MOST_BLOCK_BYTES:
+            joined = join(waiting)
+            yield joined[:rows]
+            waiting, size = [joined[rows:]], 0
+    if sum(map(len, waiting)):
+        yield join(waiting)
 
 
 @dataclass
@@ -46,43 +52,24 @@ class TableFile(Source):
     def path(self) -> str:
         return self._file.path
 
-    @abstractmethod
-    def _open(self, request: Request) -> Opened: ...
-
     def estimate_rows(self) -> int:
         return self._file.estimate_lines()
 
-    def glance(self) -> Block | None:
-        with suppress(ValueError):  # that is for the full reading to report
-            return next(self.blocks(Request(glance=True)), None)
-        return None
+    def _blocks(
+        self, request: Request, header: Header, read: Reader, separator: str | None = None
+    ) -> Iterator[Block]:
+        """The file's own columns, which `read` gives, and those of its folders' names."""
+        names, wanted = header.names, self._varied | request.names
+        outer = [name for name in self._partition if header.named and name in wanted - set(names)]
 
-    def blocks(self, request: Request) -> Iterator[Block]:
-        names, read, named, separator = self._open(request)
-        reading = replace(self._reading, separator=separator)
-        wanted = {*self._varied, *(request.columns or ()), *request.roles.values(), *request.kept}
-        outer = [name for name in self._partition if named and name in wanted - set(names)]
-        header = Header([*names, *outer], self.path, named)
-        columns, roles = header.select(request)
-        kept = {name: header.position(name, "output") for name in request.kept}
-        used = {*columns.values(), *roles.values(), *kept.values()}
-        first_row = 0
-        for size, cells, typed in read(sorted(n for n in used if n < len(names))):
-            for n, name in enumerate(outer, len(names)):
-                cells[n] = [self._partition[name]], np.zeros(size, np.int32)
-            place = Place(self.path, first_row, reading=reading)
-            block = header.block(size, place, cells, columns, roles)
-            block.kept = {k: typed[n] if n in typed else _array(*cells[n]) for k, n in kept.items()}
-            yield block
-            first_row += size
+        def read_all(used: list[int]) -> Iterator[Batch]:
+            for batch in read([n for n in used if n < len(names)]):
+                for n, name in enumerate(outer, len(names)):
+                    batch.cells[n] = [self._partition[name]], np.zeros(batch.size, np.int32)
+                yield batch
 
-
-def _array(values: Any, codes: np.ndarray | None) -> pa.Array:
-    try:
-        array = pa.array(values)
-    except (pa.ArrowException, OverflowError):  # JSON may mix types
-        array = pa.array([None if value is None else str(value) for value in values])
-    return array if codes is None else array.take(codes)
+        whole = Header([*names, *outer], self.path, header.named)
+        return whole.blocks(request, read_all, replace(self._reading, separator=separator))
 
 
 class ParquetFile(TableFile):
@@ -102,22 +89,21 @@ class ParquetFile(TableFile):
         with self._opened() as file:
             return int(file.metadata.num_rows)
 
-    def _open(self, request: Request) -> Opened:
+    def blocks(self, request: Request) -> Iterator[Block]:
         with self._opened() as file:
             names = file.schema_arrow.names
 
         def read(used: list[int]) -> Iterator[Batch]:
-            wanted = [names[n] for n in used or [0]]
+            wanted, rows = [names[n] for n in used or [0]], request.block_rows(len(names))
             with self._opened() as file:
-                rows = FEW_ROWS if request.glance else block_rows(len(names))
-                batches = file.iter_batches(
-                    _batch_rows(file.metadata, rows), columns=wanted, use_threads=False
-                )
-                for table in regrouped((pa.Table.from_batches([b]) for b in batches), rows):
+                step = _batch_rows(file.metadata, rows)
+                batches = file.iter_batches(step, columns=wanted, use_threads=False)
+                runs = ((pa.Table.from_batches([b]), b.get_total_buffer_size()) for b in batches)
+                for table in regrouped(runs, rows):
                     typed = {n: table[names[n]] for n in used}
                     yield Batch(len(table), {n: arrow_cells(a) for n, a in typed.items()}, typed)
 
-        return Opened(names, read)
+        return self._blocks(request, Header(names, self.path), read)
 
 
 def _batch_rows(metadata: Any, most: int) -> int:
@@ -161,9 +147,9 @@ class JsonLinesFile(TableFile):
             "Lines has on each line"
         )
 
-    def _open(self, request: Request) -> Opened:
-        wanted = {*(request.columns or ()), *request.roles.values(), *request.kept}
+    def blocks(self, request: Request) -> Iterator[Block]:
         keys: dict[str, None] = {}
+        wanted = request.names
         for rows, _ in self._objects():  # a key may show first on any line
             keys.update(dict.fromkeys(chain.from_iterable(rows)))
             check_columns(len(keys), self.path)
@@ -172,21 +158,13 @@ class JsonLinesFile(TableFile):
         names = list(keys)
 
         def read(used: list[int]) -> Iterator[Batch]:
-            waiting: dict[int, list[Any]] = {n: [] for n in used or [0]}
-            first, size = waiting[min(waiting)], 0
-            step = FEW_ROWS if request.glance else block_rows(len(names))
-            for rows, length in chain(self._objects(), [([], MOST_BLOCK_BYTES)]):
-                for n, cells in waiting.items():
-                    name = names[n]
-                    cells += [row.get(name) for row in rows]
-                size += length
-                while first and (len(first) >= step or size >= MOST_BLOCK_BYTES):
-                    count = min(step, len(first))
-                    yield Batch(
-                        count, {n: factorised(cells[:step]) for n, cells in waiting.items()}
-                    )
-                    for cells in waiting.values():
-                        del cells[:step]
-                    size = 0 if rows else size
+            wanted = [names[n] for n in used or [0]]
+            runs = ((_cells_under(wanted, rows), size) for rows, size in self._objects())
+            for cells in regrouped(runs, request.block_rows(len(names)), np.concatenate):
+                yield Batch(len(cells), {n: factorised(cells[:, at]) for at, n in enumerate(used)})
 
-        return Opened(names, read)
+        return self._blocks(request, Header(names, self.path), read)
+
+
+def _cells_under(keys: list[str], rows: list[dict[str, Any]]) -> np.ndarray:
+    return np.stack([np.fromiter([row.get(key) for row in rows], object) for key in keys], 1)
