@@ -1,6 +1,7 @@
 import datetime
 import subprocess
 import sys
+import uuid
 import zlib
 
 import numpy as np
@@ -286,3 +287,10 @@ def test_a_frame_of_one_row_is_encoded_as_within_a_longer_one():
     for row in range(15):
         alone = encoder.encode(frame.iloc[row : row + 1]).widened(together.widths)
         assert alone.ids.tolist() == together.ids[row : row + 1].tolist()
+
+
+@pytest.mark.parametrize("rows", [20, 5000])
+def test_objects_in_a_polars_column_go_by_their_text(rows):
+    ids = [uuid.UUID(int=n % 7) for n in range(rows)]
+    frame = pl.DataFrame({"x": pl.Series(ids, dtype=pl.Object), "y": [0, 1] * (rows // 2)})
+    assert names(*fitted(frame)) == list(map(str, ids))

@@ -11,7 +11,7 @@ from iofm_ext.data.limits import MAX_LINE_BYTES
 from iofm_ext.data.read.arrow import arrow_cells
 from iofm_ext.data.read.blocks import Block, Cells, Place
 from iofm_ext.data.read.layout import Layout, find_layout
-from iofm_ext.data.read.source import Batch, Header, Request, ahead
+from iofm_ext.data.read.source import Batch, Request, ahead
 from iofm_ext.data.read.table_files import TableFile, regrouped
 from iofm_ext.data.read.tokens import unquoted
 
@@ -22,14 +22,11 @@ _TOTALS = ("total", "totals", "sum", "grand total")
 class DelimitedFile(TableFile):
     def blocks(self, request: Request) -> Iterator[Block]:
         layout = find_layout(self._file.head(_HEAD_BYTES), self.path, self._reading, request)
-        header, read = (
-            Header(layout.names, self.path, layout.named),
-            partial(self._read, layout, request),
-        )
-        return self._blocks(request, header, read, layout.dialect.separator)
+        read = partial(self._read, layout, request)
+        return self._blocks(request, layout.header, read, layout.dialect.separator)
 
     def _read(self, layout: Layout, request: Request, used: list[int]) -> Iterator[Batch]:
-        first_row, width = 0, len(layout.names)
+        first_row, width = 0, len(layout.header.names)
         tables = self._tables(layout, "label" not in request.roles)
         runs = ((table, table.get_total_buffer_size()) for table in tables)
         for table in ahead(regrouped(runs, request.block_rows(width))):
@@ -40,8 +37,8 @@ class DelimitedFile(TableFile):
             for n, (values, codes) in cells.items():
                 if marks and any(map("".join(values).__contains__, marks)):
                     cells[n] = [unquoted(value, marks) for value in values], codes
-            if layout.named:
-                _check_repeated_header(cells, layout.names, place)
+            if layout.header.named:
+                _check_repeated_header(cells, layout.header.names, place)
             yield Batch(len(table), cells)
             first_row += len(table)
 
@@ -51,17 +48,14 @@ class DelimitedFile(TableFile):
         A spreadsheet saves a gap as a row of separators, and pandas a row of missing values. To
         skip the one or to score the other would move all later scores, so scoring stops there.
         """
-        dialect, width, place = layout.dialect, len(layout.names), Place(self.path)
+        dialect, width, place = layout.dialect, len(layout.header.names), Place(self.path)
         done, skip, unfinished = 0, layout.skip, ""
         gaps: list[int] = []
         for chunk in self._file.chunks():
             text = unfinished + chunk + "\n" * (chunk[-1:] != "\n")
             table, others, unfinished = dialect.split(text, width, empty_lines=width == 1)
-            if (
-                not dialect.quoted
-                and '"' in text
-                and any(r.number > skip and r.text.strip() for r in others)
-            ):
+            uneven = any(row.number > skip and row.text.strip() for row in others)
+            if uneven and not dialect.quoted and '"' in text:
                 dialect = dialect.with_quotes()
                 table, others, unfinished = dialect.split(text, width, empty_lines=width == 1)
             if skip:

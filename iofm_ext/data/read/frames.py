@@ -6,8 +6,8 @@ No library is imported for this: an object of one is recognised by its module's 
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,17 +17,12 @@ from iofm_ext.data.read.source import Batch, Header, Request, Source, positional
 from iofm_ext.data.settings import Reading
 
 _ORIGIN = "the data"
-_ARROW_ROWS = 4_096  # from here on a polars column is quicker to read through Arrow
-
-
-def library_of(data: Any) -> str:
-    """The package that defines the object's class, or the class that it extends."""
-    kind: type = type(data)
-    return _library_of_class(kind)
+_ARROW_ROWS = 256  # from here on a polars column is quicker to read through Arrow
 
 
 @functools.lru_cache(64)
-def _library_of_class(kind: type) -> str:
+def library_of(kind: Any) -> str:
+    """The package that defines a class, or the class that it extends."""
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((name for name in packages if name in ("pandas", "polars", "pyarrow", "scipy")), "")
 
@@ -36,33 +31,30 @@ def cells_of(series: Any, start: int, stop: int) -> Cells:
     """A stretch of a list, an array or any library's column."""
     if isinstance(series, (list, tuple, np.ndarray)):
         return factorised(series[start:stop])
-    library = library_of(series)
+    library = library_of(type(series))
     if library == "pandas":
-        return _pandas_cells(series if stop - start == len(series) else series.iloc[start:stop])
-    series = series[start:stop]
-    if library == "polars" and len(series) < _ARROW_ROWS:
-        return factorised(series.to_numpy() if _plain_numbers(series) else series.to_list())
-    return _arrow_cells(series.to_arrow() if library == "polars" else series)
+        series = series if stop - start == len(series) else series.iloc[start:stop]
+        if getattr(series.dtype, "storage", None) != "pyarrow" or series.dtype.type is not str:
+            return _pandas_cells(series)
+        series = series.array.__arrow_array__()
+    elif library == "polars":
+        series = series[start:stop]
+        if len(series) < _ARROW_ROWS or series.dtype.is_object():  # Arrow has only their addresses
+            return factorised(series.to_list())
+        series = series.to_arrow()
+    else:
+        series = series[start:stop]
 
-
-def _arrow_cells(array: Any) -> Cells:
     from iofm_ext.data.read.arrow import arrow_cells
 
-    return arrow_cells(array)
-
-
-def _plain_numbers(series: Any) -> bool:
-    return bool((series.dtype.is_integer() or series.dtype.is_float()) and not series.null_count())
+    return arrow_cells(series)
 
 
 def _pandas_cells(series: Any) -> Cells:
-    dtype = series.dtype
-    if dtype.kind == "M":
+    if series.dtype.kind == "M":
         return factorised(series.to_numpy("datetime64[s]"))
-    if isinstance(dtype, np.dtype) and dtype.kind in "iufbmO":
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iufbmO":
         return factorised(series.to_numpy())
-    if dtype.name in ("str", "string") and getattr(dtype, "storage", None) == "pyarrow":
-        return _arrow_cells(series.array.__arrow_array__())
     try:
         codes, values = series.array.factorize(use_na_sentinel=False)
     except (TypeError, NotImplementedError):  # cells that are lists
@@ -72,12 +64,9 @@ def _pandas_cells(series: Any) -> Cells:
 
 def as_series(data: Any, what: str, vectors: bool = False) -> Any:
     """Something that `cells_of` takes. With `vectors`, a matrix has one in each row."""
-    if (
-        library_of(data) in ("pandas", "polars", "pyarrow")
-        and len(getattr(data, "shape", "1")) == 1
-    ):
-        return data if hasattr(data, "iloc") or library_of(data) != "pandas" else np.asarray(data)
-    if isinstance(data, (list, tuple)):
+    library = library_of(type(data))
+    is_column = hasattr(data, "iloc") if library == "pandas" else library in ("polars", "pyarrow")
+    if isinstance(data, (list, tuple)) or (is_column and len(getattr(data, "shape", "1")) == 1):
         return data
     array = np.asarray(data)
     if vectors and array.ndim == 2 and array.shape[1] > 1:
@@ -87,8 +76,7 @@ def as_series(data: Any, what: str, vectors: bool = False) -> Any:
     return array.reshape(-1)
 
 
-@dataclass
-class _Table:
+class _Table(NamedTuple):
     names: Sequence[Any] | None  # None: the columns have only positions
     width: int
     size: int
@@ -109,7 +97,7 @@ def _pandas_table(frame: Any) -> _Table:
 
 
 def _table_of(data: Any) -> _Table:
-    library = library_of(data)
+    library = library_of(type(data))
     if library == "pandas" and data.ndim == 2:
         return _pandas_table(data)
     if library == "polars" and hasattr(data, "to_series"):
@@ -131,14 +119,10 @@ def _table_of(data: Any) -> _Table:
     return _Table(None, array.shape[1], len(array), array.T.__getitem__)
 
 
-def _is_single(value: Any) -> bool:
-    return isinstance(value, (str, bytes)) or not hasattr(value, "__len__")
-
-
 def _table_of_columns(data: Mapping[Any, Any]) -> _Table:
     """A dict of columns or, if any of its values is a single one, one row."""
     names = list(data)
-    if any(map(_is_single, data.values())):
+    if any(isinstance(v, (str, bytes)) or not hasattr(v, "__len__") for v in data.values()):
         cells = [[value] for value in data.values()]
     else:
         cells = [as_series(value, f"column {name!r}", True) for name, value in data.items()]
@@ -165,17 +149,16 @@ class Frame(Source):
         return self._table.size
 
     def blocks(self, request: Request) -> Iterator[Block]:
-        table, named = self._table, self._table.names is not None
-        if request.entries and not named:
+        table = self._table
+        if table.names is not None:
+            header = Header(list(map(_name_of, table.names)), _ORIGIN)
+        elif not request.entries:
+            header = Header(positional_names(table.width, request), _ORIGIN, named=False)
+        else:
             from scipy.sparse import csr_array
 
             matrix = np.array([table.series(n) for n in range(table.width)], np.float64).T
             return SparseMatrix(csr_array(matrix)).blocks(request)
-        names = (
-            positional_names(table.width, request)
-            if table.names is None
-            else list(map(_name_of, table.names))
-        )
 
         def read(used: list[int]) -> Iterator[Batch]:
             columns, step = {n: table.series(n) for n in used}, request.block_rows(table.width)
@@ -183,7 +166,7 @@ class Frame(Source):
                 stop = min(start + step, table.size)
                 yield Batch(stop - start, {n: cells_of(c, start, stop) for n, c in columns.items()})
 
-        return Header(names, _ORIGIN, named).blocks(request, read, self._reading)
+        return header.blocks(request, read, self._reading)
 
 
 class SparseMatrix(Source):

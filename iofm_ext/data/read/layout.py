@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from iofm_ext.data.limits import check_columns
-from iofm_ext.data.read.source import Request, plain_name, positional_names
+from iofm_ext.data.read.source import Header, Request, plain_name, positional_names
 from iofm_ext.data.read.tokens import Dialect, unquoted
 from iofm_ext.data.settings import Reading
 from iofm_ext.data.spelling import MISSING, is_number, meaning
@@ -18,8 +18,7 @@ _MOST_TITLE_ROWS = 30
 class Layout:
     dialect: Dialect
     skip: int  # rows before the data, the header included, but not empty lines
-    names: list[str]  # one for each cell of a row
-    named: bool  # whether they come from a header
+    header: Header  # with a name for each cell of a row
 
 
 def find_layout(head: str, path: str, reading: Reading, request: Request) -> Layout:
@@ -36,12 +35,11 @@ def find_layout(head: str, path: str, reading: Reading, request: Request) -> Lay
         expected = {len(layout) for layout in request.layouts}
         filled = any(row[-1] for row in rows[skip:] if len(row) == width)
         closed = width not in expected and width - 1 in expected and not filled
-        return Layout(
-            dialect, skip, positional_names(width - closed, request) + [""] * closed, False
-        )
+        names = positional_names(width - closed, request) + [""] * closed
+        return Layout(dialect, skip, Header(names, path, named=False))
     if all(unquoted(name, "'") != name for name in names if name):
         names, dialect.leftover = [unquoted(name, "'") for name in names], dialect.leftover + "'"
-    return Layout(dialect, skip, names, True)
+    return Layout(dialect, skip, Header(names, path))
 
 
 def _separator(head: str) -> str:

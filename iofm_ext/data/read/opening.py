@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -40,14 +40,12 @@ def open_source(
 
     `labels`, `weights` and `groups` hold a value for each row, where the data has no such column.
     """
-    source: Source
+    paths = data if isinstance(data, (list, tuple)) else [data]
     if isinstance(data, Source):
         source = data
-    elif _is_path(data):
-        source = Files([data], reading)
-    elif isinstance(data, (list, tuple)) and data and all(map(_is_path, data)):
-        source = Files(list(data), reading)
-    elif library_of(data) == "scipy":
+    elif paths and all(isinstance(path, (str, os.PathLike)) for path in paths):
+        source = Files(paths, reading)
+    elif library_of(type(data)) == "scipy":
         source = SparseMatrix(data)
     else:
         source = Frame(data, reading)
@@ -55,10 +53,6 @@ def open_source(
         return source
     given = {"label": labels, "weight": weights, "group": groups}
     return WithRoles(source, {role: cells for role, cells in given.items() if cells is not None})
-
-
-def _is_path(data: Any) -> bool:
-    return isinstance(data, (str, os.PathLike))
 
 
 def _files_of(pattern: str) -> list[str]:
@@ -130,7 +124,7 @@ def _open_file(path: str, reading: Reading, varied: set[str], last: bool) -> Sou
 class Files(Source):
     """Files one after another. Each may have its own format, and its own order of columns."""
 
-    def __init__(self, patterns: list[Any], reading: Reading) -> None:
+    def __init__(self, patterns: Sequence[Any], reading: Reading) -> None:
         paths = [path for pattern in patterns for path in _files_of(os.fspath(pattern))]
         partitions = list(map(_partition, paths))
         varied = {
