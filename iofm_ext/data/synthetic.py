@@ -13,7 +13,6 @@ CRITEO_CARDINALITIES = (
 )
 _PLANTED_PAIRS = ((0, 5), (1, 13), (4, 16), (8, 24), (19, 22))
 _ROWS_PER_WRITE = 65_536
-_HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint8).reshape(256, 2)
 
 
 def _clicks(rng: np.random.Generator, logits: np.ndarray) -> np.ndarray:
@@ -67,13 +66,18 @@ def write_criteo_like(path: str | os.PathLike[str], rows: int, seed: int = 0) ->
 
     Frequencies fall off by a power law, and cells are empty here and there. Memory is constant.
     """
+    import pyarrow as pa
+    from pyarrow.csv import WriteOptions, write_csv
+
     rng = np.random.default_rng(seed)
+    options = WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
     with open(path, "wb") as file:
         for start in range(0, rows, _ROWS_PER_WRITE):
-            file.write(_criteo_lines(rng, min(_ROWS_PER_WRITE, rows - start)))
+            columns = _criteo_columns(rng, min(_ROWS_PER_WRITE, rows - start))
+            write_csv(pa.table(columns, [""] * len(columns)), file, options)
 
 
-def _criteo_lines(rng: np.random.Generator, rows: int) -> bytes:
+def _criteo_columns(rng: np.random.Generator, rows: int) -> list[np.ndarray]:
     counts = [
         np.minimum(rng.lognormal(0.5 + column % 5, 1.5, rows), 999_999).astype(np.uint32)
         for column in range(CRITEO_COUNTS)
@@ -85,16 +89,10 @@ def _criteo_lines(rng: np.random.Generator, rows: int) -> bytes:
     signs = [(column & 1) * 2.0 - 1 for column in hashes]
     logits = 0.25 * np.log1p(counts[0]) + 0.3 * signs[6] - 1.8
     logits += 0.6 * sum(signs[i] * signs[j] for i, j in _PLANTED_PAIRS)
-
-    # Every cell is a fixed number of bytes, of which the zeros are then squeezed out.
-    cells = [*map(_decimal_digits, counts), *map(_hex_digits, hashes)]
-    line = [_decimal_digits(_clicks(rng, logits))]
-    for column, cell in enumerate(cells):
-        if column % 3 == 2:
-            cell[rng.random(rows) < 0.25] = 0
-        line += [np.full((rows, 1), ord("\t"), np.uint8), cell]
-    text = np.hstack([*line, np.full((rows, 1), ord("\n"), np.uint8)])
-    return text[text != 0].tobytes()
+    texts = [np.frombuffer(h.astype(">u4").tobytes().hex().encode(), "S8") for h in hashes]
+    columns = [_clicks(rng, logits), *counts, *texts]
+    columns[3::3] = [np.ma.array(cells, mask=rng.random(rows) < 0.25) for cells in columns[3::3]]
+    return columns
 
 
 def _scrambled(ranks: np.ndarray, salt: int) -> np.ndarray:
@@ -104,14 +102,3 @@ def _scrambled(ranks: np.ndarray, salt: int) -> np.ndarray:
         bits *= np.uint32(odd)
         bits ^= bits >> 15
     return bits
-
-
-def _decimal_digits(numbers: np.ndarray) -> np.ndarray:
-    leading = numbers[:, None] // 10 ** np.arange(5, -1, -1, dtype=np.uint32)
-    digits = (leading % 10 + ord("0")).astype(np.uint8)
-    digits[:, :-1] *= leading[:, :-1] > 0
-    return digits
-
-
-def _hex_digits(numbers: np.ndarray) -> np.ndarray:
-    return _HEX_PAIRS[numbers.astype(">u4").view(np.uint8)].reshape(-1, 8)
