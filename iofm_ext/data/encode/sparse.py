@@ -120,7 +120,7 @@ class SparseFeatures:
         tally = _Tally._make(array[by_key] for array in arrays)
         keys = tally.keys
         if not self.fields:
-            self._lay_out(keys, tally)
+            self._lay_out(tally)
         # Features that the table lacks join it, as unknown; then the frequent ones get their ids.
         places = np.searchsorted(self.keys, keys)
         new = self.keys.take(places, mode="clip") != keys
@@ -136,8 +136,8 @@ class SparseFeatures:
         self.id_of[at] = self._sizes()[self.field_of[at]] + positions_within(counts)
         self._index()
 
-    def _lay_out(self, keys: np.ndarray, tally: _Tally) -> None:
-        if not len(keys):
+    def _lay_out(self, tally: _Tally) -> None:
+        if not len(keys := tally.keys):
             raise ValueError("the training rows have no features")
         if self.layout == "libffm":
             numbers = keys // _PER_FIELD
@@ -150,7 +150,7 @@ class SparseFeatures:
                 )
             keys = np.arange(len(numbers))
         else:
-            self.layout, numbers = _inferred_fields(keys, tally, self._lengths)
+            self.layout, numbers = _inferred_fields(tally, self._lengths)
         self.keys = keys
         self.field_numbers, self.field_of = np.unique(numbers, return_inverse=True)
         check_fields(len(self.field_numbers))
@@ -165,29 +165,27 @@ class SparseFeatures:
         kind = "no fields" if self.fieldless else f"by {self.layout}"
         sizes = self._sizes().tolist()
         self.fields = [Field(name, None, kind, n) for name, n in zip(names, sizes, strict=True)]
-        self._indexes_by_id: dict[int, np.ndarray] = {}
         self._scaled = bool((self.scales != 1).any())
         vars(self).pop("_lookup", None)
-        if self._scaled:  # by field and id, as in a model's table
-            self._offsets = np.cumsum([0, *sizes])
-            self._scale_by_id = np.ones(sum(sizes) + 1, np.float32)
-            self._scale_by_id[self._offsets[self.field_of] + self.id_of] = self.scales
+        # Each feature's place in the table, by field and id as in a model's. Id 0 has none.
+        self._offsets = np.cumsum([0, *sizes])
+        self._places = np.zeros(sum(sizes) + 1, np.int32)
+        self._places[self._offsets[self.field_of] + self.id_of] = np.arange(len(self.keys))
 
     def _locate(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
         """Each entry's field (-1 if the model lacks it) and its id."""
         fields, ids = self._lookup.find(entries.indexes, entries.fields)
         if self.fieldless:
             return np.zeros_like(fields), ids
-        unseen = np.flatnonzero(fields < 0)
+        unseen = fields < 0
         if entries.fields is not None:
             stated = entries.fields[unseen]
             at = np.searchsorted(self.field_numbers, stated)
             fields[unseen] = np.where(self.field_numbers.take(at, mode="clip") == stated, at, -1)
-        elif len(unseen):
-            is_unseen = fields < 0
+        elif unseen.any():
             below = np.searchsorted(self.keys, entries.indexes[unseen]) - 1
             fields[unseen] = self.field_of[np.maximum(below, 0)]
-            _fill_free_fields(fields, is_unseen, entries.lengths, len(self.fields))
+            _fill_free_fields(fields, unseen, entries.lengths, len(self.fields))
         return fields, ids
 
     def encode(self, block: Block) -> Slots:
@@ -196,7 +194,7 @@ class SparseFeatures:
         values = entries.values
         if self._scaled:  # an unknown feature's scale is unknown too
             values = np.ones(len(ids), np.float32) if values is None else values
-            scales = self._scale_by_id[self._offsets[fields] + ids]
+            scales = self.scales[self._places[self._offsets[fields] + ids]]
             values = np.where(ids == UNKNOWN, values.clip(-1, 1), values * scales)
         fill_slots = load("_iofm_cpu").fill_slots
         ids, values, widths = fill_slots(entries.lengths, fields, ids, values, len(self.fields))
@@ -204,15 +202,10 @@ class SparseFeatures:
 
     def _by_id(self, field: int) -> np.ndarray:
         """The table's rows for the ids 1, 2, ... of a field."""
-        if field not in self._indexes_by_id:
-            at = np.flatnonzero((self.field_of == field) & (self.id_of != UNKNOWN))
-            self._indexes_by_id[field] = at[np.argsort(self.id_of[at])]
-        return self._indexes_by_id[field]
+        return self._places[self._offsets[field] + 1 : self._offsets[field + 1]]
 
     def feature_name(self, field: int, id: int) -> str:
-        if id == UNKNOWN:
-            return UNKNOWN_NAME
-        return str(self.keys[self._by_id(field)[id - 1]] & MAX_INDEX)
+        return str(self.keys[self._by_id(field)[id - 1]] & MAX_INDEX) if id else UNKNOWN_NAME
 
     def describe(self) -> dict[str, Any]:
         fields = [
@@ -235,18 +228,13 @@ class SparseFeatures:
             "each goes to the field of the nearest lower index that has one, or of the lowest.",
             "Slots without a feature have the id -1.",
         ]
-        return {
-            "input": "libffm" if self.layout == "libffm" else "libfm",
-            "rules": rules,
-            "fields": fields,
-        }
+        form = "libffm" if self.layout == "libffm" else "libfm"
+        return {"input": form, "rules": rules, "fields": fields}
 
 
-def _inferred_fields(
-    indexes: np.ndarray, tally: _Tally, lengths: set[int]
-) -> tuple[str, np.ndarray]:
+def _inferred_fields(tally: _Tally, lengths: set[int]) -> tuple[str, np.ndarray]:
     """The layout, and each index's field."""
-    longest = max(lengths)
+    indexes, longest = tally.keys, max(lengths)
     if len(lengths) == 1 and longest <= MAX_FIELDS and (tally.last == tally.first).all():
         return "positions", tally.last.astype(np.int64)
     # The fewest ranges such that no row has two features in one: a range ends before the first
