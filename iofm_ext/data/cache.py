@@ -5,20 +5,11 @@ import os
 import tempfile
 import threading
 import weakref
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from iofm_ext.data.rows import Rows
-
-
-@dataclass(frozen=True)
-class _Segment:
-    """Rows that were appended together: each of their tensors is one stretch of the file."""
-
-    empty: Rows  # their shapes and types
-    offsets: dict[str, int]
 
 
 class RowCache:
@@ -33,7 +24,8 @@ class RowCache:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self.close = weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
-        self._segments: list[_Segment] = []
+        # Rows that were appended together: their shapes and types, and where each tensor starts.
+        self._segments: list[tuple[Rows, dict[str, int]]] = []
         self._starts = [0]
         self._no_rows: Rows | None = None  # as wide as the widest segment; has values if any does
 
@@ -49,7 +41,7 @@ class RowCache:
             self._file.flush()
         empty = rows.map(lambda tensor: tensor[:0].clone())
         self._no_rows = empty if self._no_rows is None else Rows.concat([self._no_rows, empty])
-        self._segments.append(_Segment(empty, offsets))
+        self._segments.append((empty, offsets))
         self._starts.append(len(self) + len(rows))
 
     def read(self, start: int, stop: int) -> Rows:
@@ -60,16 +52,16 @@ class RowCache:
         while start < stop:
             number = bisect.bisect_right(self._starts, start) - 1
             first, end = self._starts[number], min(self._starts[number + 1], stop)
-            parts.append(self._read(self._segments[number], start - first, end - start))
+            parts.append(self._read(*self._segments[number], start - first, end - start))
             start = end
         return Rows.concat(parts)
 
-    def _read(self, segment: _Segment, skip: int, count: int) -> Rows:
+    def _read(self, empty: Rows, offsets: dict[str, int], skip: int, count: int) -> Rows:
         tensors = {}
-        for name, like in segment.empty.tensors().items():
+        for name, like in empty.tensors().items():
             array = np.empty((count, *like.shape[1:]), like.numpy().dtype)
             with self._lock:
-                self._file.seek(segment.offsets[name] + skip * array[0].nbytes)
+                self._file.seek(offsets[name] + skip * array[0].nbytes)
                 self._file.readinto(array.data)
             tensors[name] = torch.from_numpy(array)
-        return Rows(widths=segment.empty.widths, fieldless=segment.empty.fieldless, **tensors)
+        return Rows(widths=empty.widths, fieldless=empty.fieldless, **tensors)

@@ -119,15 +119,12 @@ class Encoder:
     def encode_block(self, block: Block, labelled: bool = False) -> Iterator[Rows]:
         features = self.features
         for part in features.parts(block) if isinstance(features, TableFeatures) else [block]:
-            yield self._encoded(part, labelled)
-
-    def _encoded(self, block: Block, labelled: bool) -> Rows:
-        ids, values, widths = self.features.encode(block)
-        arrays = self.targets.encode(block) if labelled else {}
-        if values is not None:
-            arrays["values"] = values
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return Rows(torch.from_numpy(ids), widths=widths, fieldless=self.fieldless, **tensors)
+            ids, values, widths = features.encode(part)
+            arrays = self.targets.encode(part) if labelled else {}
+            if values is not None:
+                arrays["values"] = values
+            tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+            yield Rows(torch.from_numpy(ids), widths=widths, fieldless=self.fieldless, **tensors)
 
     def stream(self, data: Any, labelled: bool = False) -> Iterator[Rows]:
         """The rows in input order, a block at a time, in constant memory.
@@ -198,9 +195,8 @@ class Encoder:
             lines.append((f.name, f.kind, f"{f.size:,}", ", ".join(text[:20] for text in shown)))
         lines += [(name, "ignore", "", "") for name in self.ignored]
         if self.classes:  # of "click" and "skip", the positive one is not what one would expect
-            lines.append(
-                (self.settings.label or "label", "label", "", f"positive: {self.classes[1]}")
-            )
+            label = self.settings.label or "label"
+            lines.append((label, "label", "", f"positive: {self.classes[1]}"))
         lines = [(printable(name), kind, ids, printable(text)) for name, kind, ids, text in lines]
         a, b, c = (max(len(line[n]) for line in lines) for n in range(3))
         return "\n".join(f"{w:{a}}  {x:{b}}  {y:>{c}}  {z}".rstrip() for w, x, y, z in lines)
@@ -232,15 +228,8 @@ class Encoder:
             settings = EncodeSettings(**header["settings"])
             kind = TableFeatures if header["input"] == "table" else SparseFeatures
             features = kind(settings, (header["features"], arrays))
-            targets = Targets(**header["targets"])
-            return cls(
-                settings,
-                features,
-                targets,
-                header["layout"],
-                header["named"],
-                header.get("supplied", []),
-            )
+            table = header["layout"], header["named"], header.get("supplied", [])
+            return cls(settings, features, Targets(**header["targets"]), *table)
         except (LookupError, TypeError) as error:
             raise ValueError(f"the saved encoder is damaged or too new: {error!r}") from None
 

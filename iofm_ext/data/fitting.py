@@ -91,7 +91,8 @@ def prepare(
         encoder.targets.finish(settings.positive)
     encoder.features.finish()
 
-    again = source.blocks(request) if blocks is None else _drained(blocks)
+    # Each raw block is let go as soon as it has been encoded.
+    again = source.blocks(request) if blocks is None else (blocks.pop(0) for _ in held_out)
     train, held_rows = _encode(encoder, again, held_out, None if cache is None else RowCache(cache))
     if valid is None:
         return encoder, train, held_rows
@@ -176,13 +177,6 @@ def warn_of_unused(columns: Collection[str]) -> None:
             "trained further; train a new one for that",
             stacklevel=3,
         )
-
-
-def _drained(blocks: list[Block]) -> Iterable[Block]:
-    """Lets go of each raw block as soon as it has been encoded."""
-    blocks.reverse()
-    while blocks:
-        yield blocks.pop()
 
 
 def _encode(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from iofm_ext.data.cells.dates import Date, day_first_of, is_date, is_stamp
-from iofm_ext.data.cells.lists import SEPARATORS, Items, is_bracketed, items_of
+from iofm_ext.data.cells.lists import SEPARATORS, Items, items_of
 from iofm_ext.data.cells.numbers import Normalised, Number, may_be_thousands
 from iofm_ext.data.cells.sample import FEW_NUMBERS, Sample, thinned
 from iofm_ext.data.cells.text import Text, text_of
@@ -71,7 +71,7 @@ def _infer(sample: Sample) -> tuple[str, Format]:
         return "category", Text()
     if vector := _vector(sample):
         return "vector", vector
-    if sample.lists or all(map(is_bracketed, texts)):
+    if sample.lists or all(text[0] + text[-1] == "[]" for text in texts):  # as pandas saves them
         return "multi", _items(sample, "|")
     numeric = _are_numbers(sample)
     dates = 0 if numeric else sample.share(map(is_date, texts))

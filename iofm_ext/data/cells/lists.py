@@ -22,11 +22,6 @@ _ARRAY = re.compile(r"\s*['\"].*|[-+.\de\s]*", re.DOTALL)  # as NumPy prints one
 _SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 
 
-def is_bracketed(cell: Any) -> bool:
-    """Whether text is a list as Python prints it, which is how pandas saves one in a CSV file."""
-    return isinstance(cell, str) and cell.startswith("[") and cell.endswith("]")
-
-
 def items_of(cell: Any, separator: str) -> list[Any]:
     """A cell's values. Text is split no further than it takes to see that it has too many."""
     if isinstance(cell, SEQUENCES):

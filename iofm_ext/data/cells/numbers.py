@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +33,7 @@ class Number(Text):
     """Numbers, and words among them. As codes they keep their spelling, but NA is missing."""
 
     whole: bool = False  # then 7.0 is 7, and 1,234 is 1234
+    _KEY_LETTERS = _DIGITS
 
     def key(self, cell: Any, decimal: str | None) -> Key:
         text = text_of(cell)
@@ -48,9 +48,6 @@ class Number(Text):
 
     def order(self, key: Key) -> str:
         return str(meaning(key, self.decimal))
-
-    def _are_keys(self, cells: Sequence[Any]) -> bool:
-        return made_of(cells, _DIGITS)
 
     def numbers(self, column: Column, exact: bool = False) -> np.ndarray:
         """Each value as float64, NaN if it is missing or a word. Infinity is an error.
@@ -71,10 +68,9 @@ class Number(Text):
         for position, cell in enumerate(values):
             if keys[position] in INFINITIES:
                 raise column.error(position, "is infinite")
-            if isinstance(cell, str) and ("." in cell or "," in cell):
-                separator = column.place.reading.separator
-                if problem := self._misfit(cell.strip(), keys[position], decimal, separator):
-                    raise column.error(position, problem)
+            marked = isinstance(cell, str) and ("." in cell or "," in cell)
+            if marked and (problem := self._misfit(cell.strip(), keys[position], column)):
+                raise column.error(position, problem)
         return np.array([math.nan if isinstance(key, str) else key for key in keys], np.float64)
 
     def required(
@@ -88,10 +84,9 @@ class Number(Text):
                 raise column.error(position, None if missing else "is not a number")
         return numbers
 
-    def _misfit(
-        self, text: str, key: Key, decimal: str | None, separator: str | None
-    ) -> str | None:
-        """Why text with a point or a comma cannot be read under this decimal mark."""
+    def _misfit(self, text: str, key: Key, column: Column) -> str | None:
+        """Why text with a point or a comma cannot be read under the column's decimal mark."""
+        decimal, separator = self.mark(column), column.place.reading.separator
         if decimal is not None:
             if (marks := marks_of(text)) and decimal not in marks:
                 other = marks.pop() or "."
@@ -114,13 +109,10 @@ def may_be_thousands(text: str) -> bool:
 class Normalised(Number):
     """Every spelling of a value has one key: for calendar parts, and all columns of format 1."""
 
+    _KEY_LETTERS = b""
+
     def key(self, cell: Any, decimal: str | None) -> Key:
         return normalised(cell, decimal)
 
-    def _are_keys(self, cells: Sequence[Any]) -> bool:
-        return False
-
-    def _misfit(
-        self, text: str, key: Key, decimal: str | None, separator: str | None
-    ) -> str | None:
-        return None if decimal else super()._misfit(text, key, decimal, separator)
+    def _misfit(self, text: str, key: Key, column: Column) -> str | None:
+        return None if self.mark(column) else super()._misfit(text, key, column)

@@ -13,7 +13,6 @@ from iofm_ext.data.read.blocks import Column
 from iofm_ext.data.spelling import SEQUENCES, Key, meaning
 
 FEW_CELLS = 8  # too few to be worth handling in bulk
-_VISIBLE = bytes(range(33, 127))
 
 
 def text_of(cell: Any) -> str:
@@ -45,6 +44,7 @@ class Text:
     """The base of the formats whose cells are single values, each with a key."""
 
     decimal: str | None = None  # of the numbers among them
+    _KEY_LETTERS = bytes(range(33, 127))  # text of only these is its own key
 
     def key(self, cell: Any, decimal: str | None) -> Key:
         """What tells this value from others."""
@@ -52,7 +52,7 @@ class Text:
 
     def keys(self, column: Column) -> Sequence[Key]:
         cells = column.cells
-        if len(cells) > FEW_CELLS and self._are_keys(cells):
+        if len(cells) > FEW_CELLS and made_of(cells, self._KEY_LETTERS):
             return cells
         key, decimal = self.key, self.mark(column)
         return [key(cell, decimal) for cell in cells]
@@ -64,6 +64,3 @@ class Text:
     def order(self, key: Key) -> str:
         """What sorts values that are equally frequent."""
         return str(key)
-
-    def _are_keys(self, cells: Sequence[Any]) -> bool:
-        return made_of(cells, _VISIBLE)

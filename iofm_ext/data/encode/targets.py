@@ -59,9 +59,7 @@ class Targets:
     origin: float = 0.0
     decimals: dict[str, str | None] = field(default_factory=dict)  # by role
     time_format: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        self._from_text = False
+    _from_text = False  # whether the classes were read from a text file; not saved
 
     def _class_keys(self) -> list[Key]:
         return list(map(_class_key, self.classes))
@@ -93,7 +91,7 @@ class Targets:
             return
         column = _label_column(block)
         self._from_text = column.place.reading.separator is not None
-        keys = self._keys(column)
+        keys, decimal = self._keys(column), self._decimal(column, "label")
         others = {key for key in (*keys, *self._class_keys()) if not _is_rate(key)}
         if others <= {0, 1, MISSING} and any(map(_is_rate, keys)):
             self.classes = [0, 1]
@@ -103,9 +101,7 @@ class Targets:
             if keys[position] not in (*self._class_keys(), MISSING, *INFINITIES):
                 name = name.strip() if isinstance(name, str) else name
                 plain = isinstance(name, (str, int, float)) and _class_key(name) == keys[position]
-                self.classes.append(
-                    name if plain else meaning(name, self._decimal(column, "label"))
-                )
+                self.classes.append(name if plain else meaning(name, decimal))
             if len(self.classes) == 2:
                 break
 
@@ -148,14 +144,12 @@ class Targets:
         labels = column.per_row(np.array(found, np.float64))
         if (labels < 0).any():
             position = int(column.per_row(np.arange(len(found)))[np.argmax(labels < 0)])
-            problem = (
-                f"is a third class beside {' and '.join(map(repr, self.classes))}. Only binary "
-                "classification is supported. For a continuous quantity, use the regression task"
-            )
-            key = keys[position]
+            if keys[position] in (MISSING, *INFINITIES):
+                raise column.error(position, "is infinite" if keys[position] else None)
             raise column.error(
                 position,
-                "is infinite" if key in INFINITIES else problem if key != MISSING else None,
+                f"is a third class beside {' and '.join(map(repr, self.classes))}. Only binary "
+                "classification is supported. For a continuous quantity, use the regression task",
             )
         return labels
 
@@ -183,11 +177,8 @@ class Targets:
 
     def _numbers(self, column: Column, role: str, lowest: float = -_LARGEST) -> np.ndarray:
         numbers = Number(self._decimal(column, role), whole=True).required(column)
-        wrong = (numbers < lowest) | (numbers > _LARGEST)
-        if wrong.any():
-            raise column.error(
-                int(wrong.argmax()), f"is not between {lowest:.2g} and {_LARGEST:.2g}"
-            )
+        if len(wrong := np.flatnonzero((numbers < lowest) | (numbers > _LARGEST))):
+            raise column.error(int(wrong[0]), f"is not between {lowest:.2g} and {_LARGEST:.2g}")
         return numbers
 
 
