@@ -49,26 +49,19 @@ class DelimitedFile(TableFile):
         skip the one or to score the other would move all later scores, so scoring stops there.
         """
         dialect, width, place = layout.dialect, len(layout.header.names), Place(self.path)
-        done, skip, unfinished = 0, layout.skip, ""
+        done, start, unfinished = 0, layout.start, ""
         gaps: list[int] = []
         for chunk in self._file.chunks():
-            text = unfinished + chunk + "\n" * (chunk[-1:] != "\n")
+            text = unfinished + (chunk + "\n" * (chunk[-1:] != "\n"))[start:]
             table, others, unfinished = dialect.split(text, width, empty_lines=width == 1)
-            uneven = any(row.number > skip and row.text.strip() for row in others)
-            if uneven and not dialect.quoted and '"' in text:
+            if not dialect.quoted and '"' in text and any(row.text.strip() for row in others):
                 dialect = dialect.with_quotes()
                 table, others, unfinished = dialect.split(text, width, empty_lines=width == 1)
-            if skip:
-                above = skip - sum(row.number <= skip for row in others)
-                if width == 1 and above:  # where empty lines are rows too
-                    empty = pc.indices_nonzero(table[0].is_valid())[above - 1].as_py() + 1 - above
-                    skip, above = skip + empty, above + empty
-                table, others = table[above:], [row for row in others if row.number > skip]
             blank = _blank(table)
             for before, row in enumerate(others):
                 if dialect.separator not in row.text and not row.text.strip():
                     continue
-                number = done + int(np.count_nonzero(~blank[: row.number - 1 - skip - before]))
+                number = done + int(np.count_nonzero(~blank[: row.number - 1 - before]))
                 if row.text.replace(dialect.separator, "").strip():
                     raise ValueError(
                         f"{place.of(number)}: there are "
@@ -81,7 +74,7 @@ class DelimitedFile(TableFile):
                 table = table.filter(pa.array(~blank))
             if dialect.quoted and '"' in text and text.count("\n") > len(table):
                 _check_quotes(table, text, dialect.separator, Place(self.path, done))
-            done, skip, gaps = done + len(table), 0, sorted(gaps)[:1]
+            done, start, gaps = done + len(table), 0, sorted(gaps)[:1]
             if scoring and gaps and gaps[0] < done:
                 raise _in_doubt(place.of(gaps[0]))
             if len(unfinished) > MAX_LINE_BYTES:

@@ -17,7 +17,7 @@ _MOST_TITLE_ROWS = 30
 @dataclass
 class Layout:
     dialect: Dialect
-    skip: int  # rows before the data, the header included, but not empty lines
+    start: int  # the characters before the data, those of the header included
     header: Header  # with a name for each cell of a row
 
 
@@ -31,15 +31,16 @@ def find_layout(head: str, path: str, reading: Reading, request: Request) -> Lay
             f"{path} is empty" if not head.count('"') % 2 else f"{path}: a quote is not closed"
         )
     skip, width, names = _find_table(rows, path, reading, request)
+    start = dialect.end_of(skip, head)
     if names is None:
         expected = {len(layout) for layout in request.layouts}
         filled = any(row[-1] for row in rows[skip:] if len(row) == width)
         closed = width not in expected and width - 1 in expected and not filled
         names = positional_names(width - closed, request) + [""] * closed
-        return Layout(dialect, skip, Header(names, path, named=False))
+        return Layout(dialect, start, Header(names, path, named=False))
     if all(unquoted(name, "'") != name for name in names if name):
         names, dialect.leftover = [unquoted(name, "'") for name in names], dialect.leftover + "'"
-    return Layout(dialect, skip, Header(names, path))
+    return Layout(dialect, start, Header(names, path))
 
 
 def _separator(head: str) -> str:

@@ -93,6 +93,11 @@ class Dialect:
             widths[row.number - 1] = row.actual_columns
         return widths
 
+    def end_of(self, rows: int, text: str) -> int:
+        """Where the first rows end. One may take several lines, and an empty line is none."""
+        ends = (line.end() for line in re.finditer("^|\n", text))
+        return next(end for end in ends if len(self.widths(text[:end])) == rows)
+
     def rows(self, text: str) -> list[list[str]]:
         """The trimmed cells of a little text, whose rows may differ in width."""
         widths = self.widths(text)
