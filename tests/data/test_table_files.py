@@ -36,6 +36,7 @@ TEXT_CHANGES = {
     "blank rows": lambda text: text.replace("\n", "\n\n  \n,,,,,,\n", 5) + "\n,,,,,,\n",
     "title": lambda text: "Clicks, by day\n\nclick\n" + text,
     "padded title": lambda text: "Report,,,,,,\n,,,,,,\n" + text,
+    "title of several lines": lambda text: '\n"Clicks\n\nby day",,,,,,\n' + text,
     "sep line": lambda text: "sep=;\n" + text.replace(",", ";"),
     "spaces": lambda text: text.replace(",", " , "),
     "padded quotes": lambda text: text.replace(",phone,", ',   "phone"  ,'),

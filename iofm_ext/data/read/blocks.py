@@ -13,7 +13,7 @@ from iofm_ext.data.settings import Reading
 FEW_ROWS = 32  # too few to be worth looking for repeated values
 
 
-@dataclass
+@dataclass(slots=True)
 class Place:
     """Where a block's rows come from."""
 
@@ -117,7 +117,7 @@ class Entries:
     width: int | None = None  # of the matrix that they come from
 
 
-@dataclass
+@dataclass(slots=True)
 class Block:
     """Rows as named `columns` or as `entries`; `roles` holds their label, weight and group."""
 

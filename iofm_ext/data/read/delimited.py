@@ -39,7 +39,7 @@ class DelimitedFile(TableFile):
                     cells[n] = [unquoted(value, marks) for value in values], codes
             if layout.header.named:
                 _check_repeated_header(cells, layout.header.names, place)
-            yield Batch(len(table), cells)
+            yield len(table), cells, {}
             first_row += len(table)
 
     def _tables(self, layout: Layout, scoring: bool) -> Iterator[pa.Table]:

@@ -6,8 +6,8 @@ No library is imported for this: an object of one is recognised by its module's 
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -76,7 +76,8 @@ def as_series(data: Any, what: str, vectors: bool = False) -> Any:
     return array.reshape(-1)
 
 
-class _Table(NamedTuple):
+@dataclass
+class _Table:
     names: Sequence[Any] | None  # None: the columns have only positions
     width: int
     size: int
@@ -119,10 +120,14 @@ def _table_of(data: Any) -> _Table:
     return _Table(None, array.shape[1], len(array), array.T.__getitem__)
 
 
+def _is_single(value: Any) -> bool:
+    return isinstance(value, (str, bytes)) or not hasattr(value, "__len__")
+
+
 def _table_of_columns(data: Mapping[Any, Any]) -> _Table:
     """A dict of columns or, if any of its values is a single one, one row."""
     names = list(data)
-    if any(isinstance(v, (str, bytes)) or not hasattr(v, "__len__") for v in data.values()):
+    if any(map(_is_single, data.values())):
         cells = [[value] for value in data.values()]
     else:
         cells = [as_series(value, f"column {name!r}", True) for name, value in data.items()]
@@ -135,8 +140,6 @@ def _table_of_columns(data: Mapping[Any, Any]) -> _Table:
 
 
 def _name_of(name: Any) -> str:
-    if isinstance(name, str):
-        return name
     return f"column{name}" if isinstance(name, numbers.Integral) else str(name)
 
 
@@ -151,7 +154,8 @@ class Frame(Source):
     def blocks(self, request: Request) -> Iterator[Block]:
         table = self._table
         if table.names is not None:
-            header = Header(list(map(_name_of, table.names)), _ORIGIN)
+            names = [name if isinstance(name, str) else _name_of(name) for name in table.names]
+            header = Header(names, _ORIGIN)
         elif not request.entries:
             header = Header(positional_names(table.width, request), _ORIGIN, named=False)
         else:
@@ -164,7 +168,7 @@ class Frame(Source):
             columns, step = {n: table.series(n) for n in used}, request.block_rows(table.width)
             for start in range(0, table.size, step):
                 stop = min(start + step, table.size)
-                yield Batch(stop - start, {n: cells_of(c, start, stop) for n, c in columns.items()})
+                yield stop - start, {n: cells_of(c, start, stop) for n, c in columns.items()}, {}
 
         return header.blocks(request, read, self._reading)
 

@@ -40,11 +40,13 @@ def open_source(
 
     `labels`, `weights` and `groups` hold a value for each row, where the data has no such column.
     """
-    paths = data if isinstance(data, (list, tuple)) else [data]
+    source: Source
     if isinstance(data, Source):
         source = data
-    elif paths and all(isinstance(path, (str, os.PathLike)) for path in paths):
-        source = Files(paths, reading)
+    elif _is_path(data):
+        source = Files([data], reading)
+    elif isinstance(data, (list, tuple)) and data and all(map(_is_path, data)):
+        source = Files(data, reading)
     elif library_of(type(data)) == "scipy":
         source = SparseMatrix(data)
     else:
@@ -53,6 +55,10 @@ def open_source(
         return source
     given = {"label": labels, "weight": weights, "group": groups}
     return WithRoles(source, {role: cells for role, cells in given.items() if cells is not None})
+
+
+def _is_path(data: Any) -> bool:
+    return isinstance(data, (str, os.PathLike))
 
 
 def _files_of(pattern: str) -> list[str]:

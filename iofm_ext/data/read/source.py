@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from iofm_ext.data.limits import check_columns
 from iofm_ext.data.read.blocks import FEW_ROWS, Block, Cells, Column, Place
@@ -83,12 +83,8 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
-class Batch(NamedTuple):
-    size: int
-    cells: dict[int, Cells]  # by position
-    typed: Mapping[int, Any] = {}  # the same as Arrow arrays, where a file says what type they have
-
-
+# A number of rows, their cells by position, and the same in Arrow where a file gives them types.
+Batch = tuple[int, dict[int, Cells], Mapping[int, Any]]
 Reader = Callable[[list[int]], Iterator[Batch]]  # of a table's columns at some positions
 
 
@@ -143,10 +139,9 @@ class Header:
         if wanted is None:
             reserved = (roles.get("label"), roles.get("weight"))
             wanted = [name for n, name in enumerate(self.names) if n not in reserved and name]
-        found = {name: self.find(name, wanted) for name in wanted}
-        columns = {name: position for name, position in found.items() if position is not None}
-        if len(columns) < len(found) and not request.partial:
-            missing = ", ".join(repr(name) for name in found if name not in columns)
+        columns = {name: n for name in wanted if (n := self.find(name, wanted)) is not None}
+        if len(columns) < len(set(wanted)) and not request.partial:
+            missing = ", ".join(repr(name) for name in wanted if name not in columns)
             raise ValueError(f"{self.origin} has no column {missing}; {self._list}")
         return columns, roles
 
@@ -155,15 +150,16 @@ class Header:
         names, first_row = self.names, 0
         columns, roles = self._select(request)
         kept = {name: self.position(name, "output") for name in request.kept}
-        for size, cells, typed in read(
-            sorted({*columns.values(), *roles.values(), *kept.values()})
-        ):
+        used = sorted({*columns.values(), *roles.values(), *kept.values()})
+        for size, cells, typed in read(used):
             place = Place(self.origin, first_row, None, reading)
             block = Block(size, place, layout=names, named=self.named)
             block.columns = {k: Column(names[n], *cells[n], place) for k, n in columns.items()}
-            block.roles = {k: Column(names[n], *cells[n], place) for k, n in roles.items()}
-            block.role_names = {k: names[n] for k, n in roles.items()}
-            block.kept = {k: typed[n] if n in typed else _array(*cells[n]) for k, n in kept.items()}
+            for role, n in roles.items():
+                block.roles[role] = Column(names[n], *cells[n], place)
+                block.role_names[role] = names[n]
+            for name, n in kept.items():
+                block.kept[name] = typed[n] if n in typed else _array(*cells[n])
             yield block
             first_row += size
 

@@ -63,10 +63,10 @@ class TableFile(Source):
         outer = [name for name in self._partition if header.named and name in wanted - set(names)]
 
         def read_all(used: list[int]) -> Iterator[Batch]:
-            for batch in read([n for n in used if n < len(names)]):
+            for size, cells, typed in read([n for n in used if n < len(names)]):
                 for n, name in enumerate(outer, len(names)):
-                    batch.cells[n] = [self._partition[name]], np.zeros(batch.size, np.int32)
-                yield batch
+                    cells[n] = [self._partition[name]], np.zeros(size, np.int32)
+                yield size, cells, typed
 
         whole = Header([*names, *outer], self.path, header.named)
         return whole.blocks(request, read_all, replace(self._reading, separator=separator))
@@ -101,7 +101,7 @@ class ParquetFile(TableFile):
                 runs = ((pa.Table.from_batches([b]), b.get_total_buffer_size()) for b in batches)
                 for table in regrouped(runs, rows):
                     typed = {n: table[names[n]] for n in used}
-                    yield Batch(len(table), {n: arrow_cells(a) for n, a in typed.items()}, typed)
+                    yield len(table), {n: arrow_cells(a) for n, a in typed.items()}, typed
 
         return self._blocks(request, Header(names, self.path), read)
 
@@ -161,7 +161,7 @@ class JsonLinesFile(TableFile):
             wanted = [names[n] for n in used or [0]]
             runs = ((_cells_under(wanted, rows), size) for rows, size in self._objects())
             for cells in regrouped(runs, request.block_rows(len(names)), np.concatenate):
-                yield Batch(len(cells), {n: factorised(cells[:, at]) for at, n in enumerate(used)})
+                yield len(cells), {n: factorised(cells[:, at]) for at, n in enumerate(used)}, {}
 
         return self._blocks(request, Header(names, self.path), read)
 
