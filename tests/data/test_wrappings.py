@@ -108,6 +108,12 @@ def test_json_lines_stay_as_they_were_written(tmp_path):
             fitted(write(tmp_path / "log.jsonl", text + line))
 
 
+@pytest.mark.parametrize("text", ["", "\n", "{}\n"])
+def test_json_lines_without_cells(tmp_path, text):
+    with pytest.raises(ValueError, match=r"log\.jsonl is empty"):
+        fitted(write(tmp_path / "log.jsonl", text))
+
+
 def test_a_folder_as_spark_writes_it(tmp_path):
     folder = tmp_path / "run=3" / "log"
     folder.mkdir(parents=True)

@@ -155,7 +155,8 @@ class JsonLinesFile(TableFile):
             check_columns(len(keys), self.path)
             if (request.glance or request.columns is not None) and keys and wanted <= keys.keys():
                 break
-        names = list(keys)
+        if not (names := list(keys)):
+            raise ValueError(f"{self.path} is empty")
 
         def read(used: list[int]) -> Iterator[Batch]:
             wanted = [names[n] for n in used or [0]]
