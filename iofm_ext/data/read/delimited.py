@@ -1,6 +1,6 @@
 """CSV and its kin. Every cell is read as text; what it means is for the encoder to say."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -118,7 +118,7 @@ def _check_quotes(table: pa.Table, text: str, separator: str, place: Place) -> N
                 )
 
 
-def _check_repeated_header(cells: dict[int, Cells], names: list[str], place: Place) -> None:
+def _check_repeated_header(cells: dict[int, Cells], names: Sequence[str], place: Place) -> None:
     """Files that were joined end to end have one, and it would be scored as a row."""
     same = np.ones(1, bool)
     for n, (values, codes) in cells.items():

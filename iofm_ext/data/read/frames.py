@@ -21,7 +21,7 @@ _ARROW_ROWS = 256  # from here on a polars column is quicker to read through Arr
 
 
 @functools.lru_cache(64)
-def library_of(kind: Any) -> str:
+def library_of(kind: type) -> str:
     """The package that defines a class, or the class that it extends."""
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     return next((name for name in packages if name in ("pandas", "polars", "pyarrow", "scipy")), "")
@@ -31,7 +31,7 @@ def cells_of(series: Any, start: int, stop: int) -> Cells:
     """A stretch of a list, an array or any library's column."""
     if isinstance(series, (list, tuple, np.ndarray)):
         return factorised(series[start:stop])
-    library = library_of(type(series))
+    library = library_of(series.__class__)
     if library == "pandas":
         series = series if stop - start == len(series) else series.iloc[start:stop]
         if getattr(series.dtype, "storage", None) != "pyarrow" or series.dtype.type is not str:
@@ -64,7 +64,7 @@ def _pandas_cells(series: Any) -> Cells:
 
 def as_series(data: Any, what: str, vectors: bool = False) -> Any:
     """Something that `cells_of` takes. With `vectors`, a matrix has one in each row."""
-    library = library_of(type(data))
+    library = library_of(data.__class__)
     is_column = hasattr(data, "iloc") if library == "pandas" else library in ("polars", "pyarrow")
     if isinstance(data, (list, tuple)) or (is_column and len(getattr(data, "shape", "1")) == 1):
         return data
@@ -98,7 +98,7 @@ def _pandas_table(frame: Any) -> _Table:
 
 
 def _table_of(data: Any) -> _Table:
-    library = library_of(type(data))
+    library = library_of(data.__class__)
     if library == "pandas" and data.ndim == 2:
         return _pandas_table(data)
     if library == "polars" and hasattr(data, "to_series"):

@@ -47,7 +47,7 @@ def open_source(
         source = Files([data], reading)
     elif isinstance(data, (list, tuple)) and data and all(map(_is_path, data)):
         source = Files(data, reading)
-    elif library_of(type(data)) == "scipy":
+    elif library_of(data.__class__) == "scipy":
         source = SparseMatrix(data)
     else:
         source = Frame(data, reading)
