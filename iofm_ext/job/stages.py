@@ -161,10 +161,7 @@ class _Pass:
             self._start, self._fm = _checksum(self._fm.model), None
         if self._plan.crosses and (earlier := self._job.continue_from) and earlier.crosses:
             self._earlier_crosses = self._blending().reweighed(earlier, self.model)
-        history = self._run(self._plan.model_name, self._main, file, on_check)
-        if _keeps_the_rate(self._plan) and not self._earlier and self.model.bias.requires_grad:
-            level_bias(self.model, self.split.rows)
-        return history, fm_history
+        return self._run(self._plan.model_name, self._main, file, on_check), fm_history
 
     def crosses(self, first: Crosses | None = None) -> Crosses | None:
         """After `train`. `first` are those of the pass that had held-out rows."""
@@ -224,7 +221,10 @@ class _Pass:
             f"with {len(self.split.valid or ()):,} for validation"
         )
         identity = {"the model to start from": self._start}
-        return fitting.run(file, self._resume, self._progress, identity, on_check)
+        history = fitting.run(file, self._resume, self._progress, identity, on_check)
+        if _keeps_the_rate(self._plan) and not self._earlier and fitting.model.bias.requires_grad:
+            level_bias(fitting.model, self.split.rows)
+        return history
 
 
 def _checksum(model: Model) -> str:

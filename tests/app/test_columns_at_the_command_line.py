@@ -64,7 +64,7 @@ def test_a_stated_encoding_and_info(tmp_path):
     columns = {column["name"]: column for column in facts["columns"]}
     assert (columns["price"]["kind"], columns["price"]["format"]["decimal"]) == ("knots", ".")
     assert columns["row"]["kind"] == "ignore" and facts["plan"]["embed_dim"] == 4
-    assert facts["metrics"] == iofm_ext.load(model).history_.best.metrics
+    assert facts["metrics"] == iofm_ext.load(model).history_.final
     assert facts["size"]["bytes"] == model.stat().st_size
     shown = iofm("info", model).out
     assert all(words in shown for words in ("Orléans", "decimal '.'", "embed_dim", "auc", "bytes"))

@@ -111,6 +111,15 @@ def test_the_weights_are_those_of_logistic_regression():
     assert ours == pytest.approx(theirs.decision_function(cells * 0.5**0.5), abs=0.03)
 
 
+def test_a_field_without_signal_gets_a_small_prior():
+    random = np.random.default_rng(0)
+    ids = random.integers(40, size=(8000, 2))
+    rows = labelled(ids, random.random(8000) < expit(random.normal(0, 1, 40)[ids[:, 0]]))
+    start = untrained({(): 1.0, (0,): 0.1, (1,): 0.1}, rows)
+    _, telling, idle = Problem(start, rows).fitted_priors(start.priors)
+    assert 0.5 < telling < 2 and idle < 0.02
+
+
 def test_the_cells_with_the_fewest_rows_are_forgotten_first(monkeypatch):
     monkeypatch.setattr(solving, "_MOST_CELLS", 3)
     ids = np.repeat(np.arange(4), [30, 2, 20, 2])[:, None]

@@ -83,7 +83,8 @@ def test_the_negative_rate_outlives_continuations(clicks, tmp_path):
     model = train(clicks, tmp_path / "0", "--preset", tmp_path / "p.json", "--no-shrink")
     for day in "123":
         model = train(clicks, tmp_path / day, "--continue-from", model, "--no-refit")
-    assert model_file.load(model).output.shift == pytest.approx(math.log(0.2))
+    output = model_file.load(model).output
+    assert output.shift - output.fresh_shift == pytest.approx(math.log(0.2))
 
 
 @pytest.mark.parametrize("name", ["continued", "regression"])
