@@ -2,7 +2,7 @@
 
     python bench/accuracy.py DATA [TABLE ...]
 
-DATA holds a folder for each data set; docs/accuracy.md has the layout. accuracy_tables.py defines
+DATA holds a folder for each data set; docs/figures.md has the layout. accuracy_tables.py defines
 the tables, and accuracy_report.py prints and plots the results.
 """
 

@@ -1,13 +1,12 @@
 """Prints the tables of accuracy.py's results as Markdown, and plots its sweeps.
 
-python bench/accuracy_report.py [--results FILE] [--plot PICTURE] [--page docs/accuracy.md]
+python bench/accuracy_report.py [--results FILE] [--plot PICTURE]
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import re
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -82,22 +81,10 @@ def plot(results: Json, picture: Path) -> None:
     figure.savefig(picture, dpi=90)
 
 
-def refresh(page: Path, results: Json) -> None:
-    """Rewrite the table that follows each `<!-- table: NAME -->` line, if the results hold it."""
-
-    def fresh(found: re.Match[str]) -> str:
-        if found[2] not in results["tables"]:
-            return found[0]
-        return f"{found[1]}\n{markdown(results['tables'][found[2]], results['runs'])}\n"
-
-    page.write_text(re.sub(r"(<!-- table: (\S+) -->\n)\n?(?:\|.*\n)*\n?", fresh, page.read_text()))
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--plot", type=Path, help="draw the sweeps into this picture")
-    parser.add_argument("--page", type=Path, help="refresh the tables of this Markdown page")
     args = parser.parse_args(arguments)
     results = json.loads(args.results.read_bytes())
     for name, table in results["tables"].items():
@@ -106,8 +93,6 @@ def main(arguments: list[str] | None = None) -> None:
             print(markdown(table, results["runs"]))
     if args.plot:
         plot(results, args.plot)
-    if args.page:
-        refresh(args.page, results)
 
 
 if __name__ == "__main__":

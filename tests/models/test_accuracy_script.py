@@ -55,12 +55,8 @@ def test_validation_picks_the_candidate_and_a_second_call_trains_nothing(folder,
     monkeypatch.delattr(job, "run")
     assert build(folder, monkeypatch, rows) == results
 
-    page = folder / "page.md"
-    page.write_text("<!-- table: toy -->\n\n| old |\n\nText.\n")
-    accuracy_report.refresh(page, results)
-    assert all(f"{run['test']['rmse']:.4f}" in page.read_text() for run in chosen)
-    assert "old" not in page.read_text()
-    assert page.read_text().endswith("|\n\nText.\n")
+    table = accuracy_report.markdown(results["tables"]["toy"], results["runs"])
+    assert all(f"{run['test']['rmse']:.4f}" in table for run in chosen)
 
 
 def test_a_sweep_is_plotted(folder, monkeypatch):
