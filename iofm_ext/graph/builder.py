@@ -70,7 +70,7 @@ class Value:
     def __invert__(self) -> Value:
         return self.op("Not")
 
-    def __floordiv__(self, divisor: float) -> Value:
+    def __floordiv__(self, divisor: Value | float) -> Value:
         return (self / divisor).op("Floor")
 
     def __mod__(self, divisor: float) -> Value:

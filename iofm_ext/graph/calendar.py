@@ -6,28 +6,38 @@ from iofm_ext.graph.builder import Value
 from iofm_ext.graph.tables import Steps, stepped
 
 _DAYS_IN_400_YEARS = 146_097
-_MOST_SECONDS = 3e11  # past the year 9999; more are milliseconds
-_MOST_MILLISECONDS = 1e13
 _FEWEST_SECONDS = 1e9  # beside dates in digits, fewer are a date that does not exist
+_MOST_DAYS, _SPREADSHEET_EPOCH = 100_000, 25_569
+# By a count's size, how many make a second. For text, a caller's seconds may reach the year 9999.
+_OF_NUMBERS = Steps(np.array([-np.inf, 1e10, 1e13, 1e16, 1e19]), 1e3 ** np.r_[:4, np.nan], 1)
+_OF_TEXT = Steps(np.array([-np.inf, 3e11, 1e13]), np.array([1, 1e3, np.nan]), 1)
+# What divides YYYYMMDDHHMM and YYYYMMDDHHMMSS to leave the date.
+_TIMES = Steps(np.array([-np.inf, 19e10, 21e10, 19e12, 21e12]), np.array([1, 1e4, 1, 1e6, 1]), 1)
 
 
-def calendar_parts(numbers: Value, digits: str | None) -> tuple[dict[str, Value], Value]:
+def calendar_parts(
+    numbers: Value, digits: str | None, numeric: bool
+) -> tuple[dict[str, Value], Value]:
     """The parts, NaN where a number is, and which numbers are no moment.
 
     A number is a date in `digits` (YYYYMMDD if None) where it can be, and else counts from 1970.
+    If training's cells were `numeric`, it means all that it does to `Date.seconds`.
     """
-    hourly = digits is not None and digits.endswith("HH")
-    stamp = numbers // 100 if hourly else numbers
-    short = digits is not None and not digits.startswith("YYYY")
-    shift = _stepped(stamp, _stamp_to_days(short))
-    counts, size = shift.op("IsNaN"), numbers.op("Abs")
-    stated, wrong = (stamp + shift) * 24, size > _MOST_MILLISECONDS
-    if hourly:
-        hour = numbers - stamp * 100
-        stated, wrong = stated + hour, wrong | (~counts & (hour > 23))
+    per_date: Value | int = 100 if "HH" in (digits or "") else 1
+    if numeric and not digits:
+        per_date = _stepped(numbers, _TIMES)
+    stamp, size = numbers // per_date, numbers.op("Abs")
+    hour = (numbers - stamp * per_date) * 100 // per_date
+    shift = _stepped(stamp, _stamp_to_days((digits or "").startswith("YYMM")))
+    counts, per_second = shift.op("IsNaN"), _stepped(size, _OF_NUMBERS if numeric else _OF_TEXT)
+    seconds, wrong = numbers / per_second, per_second.op("IsNaN") | (~counts & (hour > 23))
     if digits:
         wrong = wrong | (counts & (size < _FEWEST_SECONDS))
-    hours = stated.unless(counts, numbers.unless(size > _MOST_SECONDS, numbers / 1000) // 3600)
+    elif numeric:
+        as_days = ((numbers - _SPREADSHEET_EPOCH) * 86_400).op("Round")
+        seconds = as_days.where((numbers > 0) & (numbers < _MOST_DAYS), seconds)
+        wrong = wrong | (counts & (stamp >= 19e6) & (stamp < 21e6))  # such as 20240231
+    hours = ((stamp + shift) * 24 + hour).unless(counts, seconds // 3600)
     days = hours // 24
     return {**_civil(days), "weekday": (days + 3) % 7 + 1, "hour": hours - days * 24}, wrong
 

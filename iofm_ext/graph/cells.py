@@ -127,8 +127,8 @@ class CellGraph(Graph):
         """CRC-32 modulo `buckets`, where it is `wanted`."""
         return self.together(_sums, texts.where(wanted, ""), None, np.int64).op("Mod", buckets)
 
-    def calendar_parts(self, numbers: Value, digits: str | None) -> dict[str, Value]:
-        parts, wrong = calendar_parts(numbers, digits)
+    def calendar_parts(self, numbers: Value, digits: str | None, numeric: bool) -> dict[str, Value]:
+        parts, wrong = calendar_parts(numbers, digits, numeric)
         self.refuse(wrong)
         return parts
 

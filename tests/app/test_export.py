@@ -222,8 +222,30 @@ def test_calendar_parts_of_seconds_milliseconds_and_digits():
     seconds = np.append(np.arange(-4e9, 5e9, 86_399), [np.nan, 253_402_300_799])
     expected = calendar_parts(np.append(seconds, [1.7e9, 1_709_164_800]))
     names = ["year", "month", "day", "weekday", "hour"]
-    found = run(lambda g, x: g.calendar_parts(x, None), np.append(seconds, [1.7e12, 20240229]))
+    numbers = np.append(seconds, [1.7e12, 20240229])
+    found = run(lambda g, x: g.calendar_parts(x, None, numeric=False), numbers)
     np.testing.assert_array_equal(found, [expected[name] for name in names])
+
+
+def test_dates_that_training_saw_as_numbers_are_read_as_in_predict(tmp_path):
+    random = np.random.default_rng(0)
+    seconds = random.integers(10**8, 17 * 10**8, 300)
+    moments = pd.to_datetime(seconds, unit="s")
+    rows = pd.DataFrame(
+        {
+            "days": 25_569 + seconds // 86_400,
+            "fractions": 25_569 + seconds // 3600 / 24,
+            "minutes": moments.strftime("%Y%m%d%H%M").astype(int),
+            "seconds": moments.strftime("%Y%m%d%H%M%S").astype(int),
+            "milliseconds": seconds // 10 * 1000,
+            "nanoseconds": seconds * 10**9,
+        }
+    )
+    options = {"columns": dict.fromkeys(rows, "date"), "init_std": 0.3, "shrink": False}
+    fitted = Classifier("fm", **QUICK, **options).fit(rows, np.arange(300) % 3 == 0)
+    fitted.export(tmp_path / "m")
+    assert served(rows, tmp_path / "m") == pytest.approx(fitted.predict_proba(rows)[:, 1], abs=1e-5)
+    assert np.isnan(served(rows[:1].assign(minutes=202402310930), tmp_path / "m")).all()
 
 
 @pytest.mark.parametrize("extra", [0, 3000])

@@ -17,7 +17,7 @@ from iofm_ext.data.encode.vocabulary import Counts, Vocabulary
 from iofm_ext.data.read.blocks import Column, factorised, positions_within
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.data.settings import EncodeSettings
-from iofm_ext.data.spelling import MISSING
+from iofm_ext.data.spelling import MISSING, meaning
 
 if TYPE_CHECKING:
     from iofm_ext.graph import CellGraph, FieldValues
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Encoded = tuple[np.ndarray, np.ndarray | None]  # a field's ids and values: [rows] or [rows, slots]
 
 _ROWS_TO_JUDGE = 100  # fewer say too little to drop a column
+_CELLS_TO_JUDGE = 20  # whether dates are written as numbers
 
 
 def default_min_count(rows: int) -> int:
@@ -132,6 +133,8 @@ class DateCoder(Coder):
         }
 
     def _count(self, column: Column, training: np.ndarray, labels: np.ndarray) -> None:
+        if not all(isinstance(meaning(cell), str) for cell in column.values[:_CELLS_TO_JUDGE]):
+            self.facts["numeric"] = True
         counts = column.totals(training)
         for part, numbers in self._parts(column).items():
             self.counts[part].add(self.key_format.keys(numbers), numbers.totals(counts))
@@ -151,9 +154,12 @@ class DateCoder(Coder):
         ]
 
     def emit(self, graph: CellGraph) -> list[FieldValues]:
-        digits = self.format.digits
-        holds = f"date: seconds or milliseconds since 1970, or {digits or 'YYYYMMDD'}"
-        parts = graph.calendar_parts(graph.input(self.column, np.float64, holds), digits)
+        digits, numeric = self.format.digits, self.facts.get("numeric", False)
+        spelt = digits or ("a number as in training" if numeric else "YYYYMMDD")
+        cells = graph.input(
+            self.column, np.float64, f"date: seconds or milliseconds since 1970, or {spelt}"
+        )
+        parts = graph.calendar_parts(cells, digits, numeric)
         return [graph.field(v.emit(graph, parts[part])) for part, v in self.vocabularies.items()]
 
 

@@ -27,6 +27,7 @@ def _migrated(coder: dict[str, Any]) -> dict[str, Any]:
     format = {"type": "normalised", "whole": facts.pop("whole", False)}
     if coder["kind"] == "date":
         format = {"type": "date", "day_first": facts.pop("day_first", None)}
+        facts["numeric"] = list(coder["vocabularies"]) != ["hour"]  # any but a time alone may be
     elif coder["kind"] == "multi":
         item = {"type": "normalised", "decimal": "."}
         format = {"type": "items", "separator": facts.pop("separator"), "item": item}
