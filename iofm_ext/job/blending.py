@@ -9,7 +9,6 @@ from iofm_ext.data import Encoder
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.output import Output, Standardized
 from iofm_ext.job.plan import Plan
-from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
 from iofm_ext.training import predict_scores
 from iofm_ext.training.crosses.cells import SHARES, Crosses, expected, field_ids
@@ -90,14 +89,13 @@ class Blending:
         start = replace(untrained(priors, self._rows), share_losses=first.share_losses)
         return Problem(start, self._rows, counts=True).solve(start.priors)
 
-    def reweighed(self, earlier: TrainedModel, network: Model) -> Crosses:
+    def reweighed(self, crosses: Crosses, observations: float, network: Model) -> Crosses:
         """Before training further, the new rows are unseen, and tell which part is better now."""
-        crosses, recent = earlier.crosses, sample(self._split.rows, _JUDGING_ROWS)
-        assert crosses is not None
+        recent = sample(self._split.rows, _JUDGING_ROWS)
         rows = self._labelled(recent, self._worth)
         losses = _share_losses(rows, predict_scores(network, recent).double().numpy(), crosses)
         losses += crosses.share_losses * np.exp(-len(recent) / _REMEMBERED_ROWS)
-        say = np.float32(fading(earlier.observations, self._rows.weights.sum()))
+        say = np.float32(fading(observations, self._rows.weights.sum()))
         return replace(
             crosses, share_losses=losses - losses.min(), curvatures=say * crosses.curvatures
         )

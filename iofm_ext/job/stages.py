@@ -117,6 +117,12 @@ def _keeps_the_rate(plan: Plan) -> bool:
     return plan.task == "binary" and not (plan.calibrate or plan.label_smoothing)
 
 
+def _resampling_shift(plan: Plan, earlier: TrainedModel) -> float:
+    """What an earlier network's scores lack on rows that kept another share of the negatives."""
+    odds = earlier.plan.negative_rate / plan.negative_rate
+    return math.log(odds) * earlier.output.kept / earlier.output.scale
+
+
 def checkpoint_files(checkpoint: PathLike) -> list[Path]:
     """Those of the model and of its FM, and the same two for the refit."""
     return [Path(f"{checkpoint}{stage}") for stage in ("", "-fm", "-refit", "-refit-fm")]
@@ -140,6 +146,7 @@ class _Pass:
         if grown is not None and job.continue_from:
             self.model = grown
             self.model.use_backend(plan.backend)
+            self.model.bias.detach().add_(_resampling_shift(plan, job.continue_from))
             self._earlier = self._earlier_evidence(job.continue_from)
         else:
             self.model = plan.build(split.encoder)
@@ -160,7 +167,10 @@ class _Pass:
             self.model.start_from(self._fm.model)
             self._start, self._fm = _checksum(self._fm.model), None
         if self._plan.crosses and (earlier := self._job.continue_from) and earlier.crosses:
-            self._earlier_crosses = self._blending().reweighed(earlier, self.model)
+            crosses = earlier.crosses.shifted(_resampling_shift(self._plan, earlier))
+            self._earlier_crosses = self._blending().reweighed(
+                crosses, earlier.observations, self.model
+            )
         return self._run(self._plan.model_name, self._main, file, on_check), fm_history
 
     def crosses(self, first: Crosses | None = None) -> Crosses | None:

@@ -93,6 +93,16 @@ def test_days_one_by_one_come_near_all_at_once(crossed):
     assert further < first - 0.005 and further < best + 0.01
 
 
+@pytest.mark.parametrize("options", [{}, {"crosses": False}, {"calibrate": True}])
+def test_a_day_with_another_negative_rate_keeps_the_level(options):
+    model = Classifier(**QUICK, **options).fit(*clicks(6000, 1))
+    before = model.evaluate(*FRESH)["calibration"]
+    frame, labels = clicks(1000, 2)
+    kept = labels | (np.arange(1000) % 5 == 0)
+    model.set_params(negative_rate=0.2).partial_fit(frame[kept], labels[kept])
+    assert model.evaluate(*FRESH)["calibration"] == pytest.approx(before, abs=0.08)
+
+
 def test_the_search_finds_the_planted_cross_and_none_in_noise():
     ids = np.random.default_rng(0).integers(5, size=(8000, 8))
     chance = np.random.default_rng(1).random(len(ids))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -66,6 +66,10 @@ class Crosses:
 
     def scores(self, ids: Integers) -> Floats:
         return self.parts(ids).sum(1, np.float64)
+
+    def shifted(self, amount: float) -> Crosses:
+        bias = self.keys == self.offsets[0]
+        return replace(self, weights=self.weights + bias * np.float32(amount))
 
     def blended(self, scores: Floats, rows: Rows) -> Floats:
         return scores + self.share * (self.scores(field_ids(rows)) - scores)
