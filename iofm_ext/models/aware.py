@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from iofm_ext.models.tables import check_fits
 from iofm_ext.ops.backends import fuses_on_gpu
-from iofm_ext.ops.problem import pair_count
+from iofm_ext.ops.problem import pair_count, pair_fields
 
 Matrices = tuple[Tensor | None, Tensor | None]
 
@@ -102,7 +102,7 @@ class FieldProducts(nn.Module):
 
     def forward(self, num_fields: int) -> Matrices:
         factor = self.field_factor
-        places = torch.triu_indices(num_fields, num_fields, 1, device=factor.device)
+        places = pair_fields(num_fields, factor.device)
         products = factor.index_select(0, places[0]) * factor.index_select(0, places[1])
         return None, products @ self.output_basis
 

@@ -41,7 +41,7 @@ class PNN(DeepOnly):
     def _mlp_inputs(self, features: Features) -> Tensor:
         embeddings = features.embed(self.embedding)
         inputs = [embeddings.flatten(1)]
-        if self.inner:
+        if self.inner and embeddings.shape[1] > 1:
             inputs.append(inner_products(embeddings))
         if self.outer:
             total = embeddings.sum(1)

@@ -16,6 +16,13 @@ def pair_count(fields: int) -> int:
     return fields * (fields - 1) // 2
 
 
+def pair_fields(fields: int, device: torch.device) -> Tensor:
+    """[2, l]: the two fields of each pair."""
+    if fields < 2:  # the ONNX exporter fails on an empty `triu_indices`
+        return torch.zeros(2, 0, dtype=torch.int64, device=device)
+    return torch.triu_indices(fields, fields, 1, device=device)
+
+
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from iofm_ext.ops.dropout import keep_mask
-from iofm_ext.ops.problem import Problem, pair_count
+from iofm_ext.ops.problem import Problem, pair_count, pair_fields
 
 
 def gather(
@@ -26,7 +26,7 @@ def reference(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     """y [B], a [B, l] and s [B, l] of a problem in the dense form."""
     embeddings, mask = problem.embeddings, problem.mask
     batch, fields, embed = embeddings.shape
-    first, second = torch.triu_indices(fields, fields, 1, device=embeddings.device)
+    first, second = pair_fields(fields, embeddings.device)
     if mask is not None:
         embeddings = torch.where(mask[..., None], embeddings, 0)
 

@@ -1,6 +1,8 @@
 """`iofm export`: plain onnxruntime gives the scores of `predict`, from raw cells."""
 
 import json
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -304,3 +306,28 @@ def test_a_model_of_the_users_own_class(tmp_path):
     fitted = Classifier(Squares, epochs=1, shrink=False).fit(rows, "click")
     fitted.export(tmp_path / "m")
     assert served(rows, tmp_path / "m") == pytest.approx(fitted.predict_proba(rows)[:, 1], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["iofm", "ifm", "pnn"])
+def test_a_table_of_one_column_has_both_graphs(name, tmp_path):
+    rows = pd.DataFrame({"shop": list("abcd") * 50})
+    fitted = Classifier(name, **QUICK, shrink=False).fit(rows, rows.shop == "a")
+    fitted.export(tmp_path / "m")
+    assert served(rows, tmp_path / "m") == pytest.approx(fitted.predict_proba(rows)[:, 1], abs=1e-5)
+    assert fitted.export(tmp_path / "encoded", encoded=True) < 1e-5
+
+
+def test_the_manuals_server_takes_nulls(tmp_path):
+    rows = every_kind()[["score", "tags", "price", "code", "vector", "member"]]
+    fitted = Classifier(**QUICK, init_std=0.3, shrink=False).fit(rows, np.arange(400) % 3 == 0)
+    fitted.export(tmp_path / "clicks.model.onnx")
+    (first,) = json.loads(rows[:1].to_json(orient="records"))
+    sent = [first, *(first | {name: None} for name in first)]
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text(encoding="utf-8")
+    printed = subprocess.check_output(
+        [sys.executable, "-c", page.split("```py\n")[1].split("```")[0]],
+        input="".join(f"{json.dumps(row)}\n" for row in sent).encode(),
+        cwd=tmp_path,
+    )
+    expected = fitted.predict_proba(sent)[:, 1]
+    assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-5)
