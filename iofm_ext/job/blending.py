@@ -32,9 +32,17 @@ class Blending:
     def __init__(self, plan: Plan, split: Split, output: Output, observations: float) -> None:
         self._plan, self._split, self._output = plan, split, output
         rows = self._labelled(sample(split.rows, _MOST_ROWS), 1.0)
-        observations *= len(rows.labels) / len(split.rows)
-        self._worth = observations / (rows.weights.sum() or 1)  # of a weight of 1
+        self._row_worth = observations / len(split.rows)
+        self._worth = self._row_worth / (rows.weights.mean() or 1)  # of a weight of 1
         self._rows = rows._replace(weights=rows.weights * self._worth)
+
+    def _held_out(self) -> Labelled:
+        """Given rows may have weights in another unit than the training rows', or none."""
+        assert self._split.valid is not None
+        rows = self._labelled(self._split.valid, self._worth)
+        if self._plan.hold_out or self._plan.count_unit:
+            return rows
+        return rows._replace(weights=rows.weights * (self._row_worth / rows.weights.mean()))
 
     def _labelled(self, source: Source, worth: float) -> Labelled:
         squared = self._plan.task == "regression"
@@ -49,8 +57,7 @@ class Blending:
 
     def chosen(self, scores: Floats) -> Crosses | None:
         """`scores` are the network's on the held-out rows. None if crosses add little."""
-        assert self._split.valid is not None
-        valid, start = self._labelled(self._split.valid, self._worth), self._searched()
+        valid, start = self._held_out(), self._searched()
         problem = Problem(start, self._rows, counts=True)
         priors = problem.fitted_priors(start.priors)
         losses: list[float] = []

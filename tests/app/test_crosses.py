@@ -138,3 +138,12 @@ def test_the_cells_with_the_fewest_rows_are_forgotten_first(monkeypatch):
     found = Problem(start, rows).solve(start.priors)
     kept = replace(found, weights=np.ones(3, np.float32)).parts(np.arange(4)[:, None])
     assert kept.tolist() == [[1, 1], [1, 0], [1, 1], [1, 0]]
+
+
+def test_validation_rows_count_whatever_the_unit_of_their_weights():
+    rows, valid = clicks(3000, 1), clicks(600, 2)
+    plain, scaled = (
+        Classifier(**QUICK).fit(*rows, weights, valid=valid).predictor_.crosses.share
+        for weights in (None, np.full(3000, 1e4))
+    )
+    assert plain > 0.6 and scaled == pytest.approx(plain, abs=0.02)
