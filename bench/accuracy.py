@@ -75,10 +75,8 @@ def _split(log: Path, stem: Path) -> list[Path]:
 
 def _used(options: Json) -> Json:
     """Without the options that the model ignores, so that equal runs are recognised."""
-    takes = {
-        "rank_dim" if name == "rank" else name for name in models.option_names(options["model"])
-    }
-    return {k: v for k, v in options.items() if k not in KEYWORDS or k in takes}
+    takes = models.option_names(options["model"])
+    return {k: v for k, v in options.items() if k not in KEYWORDS or KEYWORDS[k] in takes}
 
 
 def _fm_stage(options: Json) -> Json | None:

@@ -73,9 +73,7 @@ def time_rivals(
     calls = {}
     for name, work in rivals.items():
         once = _seconds_per_call(work, 1, device, clock)
-        if (
-            once < 1.0
-        ):  # a first call also pays for lazy set-up, so it says little unless it is long
+        if once < 1.0:  # a first call also pays for lazy set-up, which only a long one hides
             once = _seconds_per_call(work, 1, device, clock)
         calls[name] = math.ceil(_SHORTEST_TURN / max(once, 1e-7))
     turns: dict[str, list[float]] = {name: [] for name in rivals}

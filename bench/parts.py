@@ -68,7 +68,6 @@ def run(
     parts: Sequence[Part],
     need_data: Sequence[Part],
     argv: Sequence[str] | None,
-    device: torch.device = harness.CPU,
 ) -> int:
     """Run the parts that the command line names; the exit status is 1 if a case failed."""
     known = {part.__name__: part for part in parts}
@@ -95,7 +94,7 @@ def run(
     # A partial or shrunken run must not replace the results of a whole one.
     words = [name, *(chosen if len(chosen) < len(known) else [])]
     words += ["trial"] if options.shrink > 1 else [f"{options.threads}t"]
-    results = harness.Results("-".join(words), device, options.out)
+    results = harness.Results("-".join(words), path=options.out)
     for key in chosen:
         with tempfile.TemporaryDirectory() as scratch:
             known[key](Bench(key, results, options, Path(scratch)))

@@ -78,7 +78,7 @@ def our_step(model: models.Model, rows: int, device: torch.device) -> tuple[Step
 
 def iofm_step(backend: str, shape: Shape, device: torch.device) -> Work:
     rows, fields, embed, hidden = shape
-    sparse = device.type == "cpu"  # as the trainer chooses for tables of this size
+    sparse = device.type == "cpu"
     model = models.IOFM(field_dims(fields), embed, hidden, RANK, sparse=sparse, backend=backend)
     step, batch = our_step(model, rows, device)
     return partial(step, batch)

@@ -11,24 +11,19 @@ import parts
 import torch
 import workloads
 from harness import Work
+from op_shapes import FIVE_SHAPES
 from parts import Bench
 from torch import Tensor
 
 from iofm_ext import interaction, table_interaction
+from iofm_ext.ops.problem import pair_count
 
-# batch, fields, k, t
-SHAPES = {
-    "frappe": (128, 10, 256, 256),
-    "movielens": (4096, 3, 256, 8),
-    "avazu": (4096, 22, 16, 16),
-    "criteo": (4096, 39, 16, 32),
-}
+SHAPES = {name: FIVE_SHAPES[name] for name in ("frappe", "movielens", "avazu", "criteo")}
 
 
 def op_call(index: Tensor, k: int, t: int, form: str = "table", dropout: float = 0.0) -> Work:
     """The forms: "table"; "gathered", a sparse embedding before the dense op; "dense", that op."""
-    fields = index.shape[1]
-    pairs = fields * (fields - 1) // 2
+    pairs = pair_count(index.shape[1])
     table = (0.1 * torch.randn(int(index.max()) + 1, k)).requires_grad_()
     shapes = [(pairs, k), (pairs, k), (t, k), (t,), (t,)]
     weights: Any = [torch.randn(shape, requires_grad=True) for shape in shapes]

@@ -29,7 +29,7 @@ _OPTIONAL_ROLES = ("weight", "group", "time")
 class Encoder:
     """Made by `prepare`. Its methods take whatever `open_source` takes."""
 
-    settings: EncodeSettings  # with the names that the label, weight and group columns really had
+    settings: EncodeSettings  # with the names that the roles' columns really had
     features: TableFeatures | SparseFeatures
     targets: Targets
     layout: list[str] = field(default_factory=list)  # every column of the training table

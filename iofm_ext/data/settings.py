@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from iofm_ext.options import MONITORS, EncodingOptions
+
 FORMATS = ("csv", "parquet", "jsonl", "libfm")
 KINDS = (
     *("category", "hash", "number", "bins", "knots", "value"),
     *("date", "multi", "vector", "ignore"),
 )
-TASKS = ("binary", "regression", "ranking", "recommend")
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -52,8 +53,8 @@ class EncodeSettings:
     # name -> one of KINDS, "multi:SEPARATOR", or "history:COLUMN" for a list of that column's ids
     columns: dict[str, str] = field(default_factory=dict)
     min_count: int | None = None  # how often a value must occur to get a row of its own
-    max_categories: int = 500_000
-    hash_buckets: int = 65_536
+    max_categories: int = EncodingOptions.max_categories
+    hash_buckets: int = EncodingOptions.hash_buckets
     bins: int | None = None
     field_groups: str | None = None  # path of libFM's group file
     classes: list[Any] | None = None  # both, for training rows that may show only one
@@ -62,7 +63,7 @@ class EncodeSettings:
     item: str | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("task", self.task, TASKS)
+        _check_choice("task", self.task, tuple(MONITORS))
         for name, kind in self.columns.items():
             if not str(kind).startswith(("multi:", "history:")):
                 _check_choice(f"the kind of column {name!r}", kind, KINDS)

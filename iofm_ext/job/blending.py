@@ -7,7 +7,7 @@ import numpy as np
 
 from iofm_ext.data import Encoder
 from iofm_ext.job.dataset import Split
-from iofm_ext.job.output import Output, Standardized
+from iofm_ext.job.output import Output, as_trained
 from iofm_ext.job.plan import Plan
 from iofm_ext.models import Model
 from iofm_ext.training import predict_scores
@@ -45,15 +45,13 @@ class Blending:
         return rows._replace(weights=rows.weights * (self._row_worth / rows.weights.mean()))
 
     def _labelled(self, source: Source, worth: float) -> Labelled:
-        squared = self._plan.task == "regression"
-        if squared:
-            shift = self._output.shift - self._split.encoder.label_origin
-            source = Standardized(source, shift, self._output.scale)
-        rows = read(source, 0, len(source))
+        rows = read(as_trained(source, self._plan, self._split, self._output), 0, len(source))
         labels = np.asarray(rows.labels).astype(np.float64)
         weights = np.ones(len(rows)) if rows.weights is None else rows.weights.double().numpy()
         counts = weights / unit if (unit := self._plan.count_unit) else np.sign(weights)
-        return Labelled(field_ids(rows), labels, weights * worth, counts, squared)
+        return Labelled(
+            field_ids(rows), labels, weights * worth, counts, self._plan.task == "regression"
+        )
 
     def chosen(self, scores: Floats) -> Crosses | None:
         """`scores` are the network's on the held-out rows. None if crosses add little."""

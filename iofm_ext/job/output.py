@@ -65,7 +65,7 @@ def label_scale(plan: Plan, split: Split, earlier: Output | None) -> Output:
 
 
 @dataclass(frozen=True)
-class Standardized:
+class _Standardized:
     """Rows whose labels are shifted and scaled as they are read."""
 
     source: Source
@@ -79,6 +79,13 @@ class Standardized:
         rows = read(self.source, start, stop)
         assert rows.labels is not None
         return replace(rows, labels=((rows.labels.double() - self.shift) / self.scale).float())
+
+
+def as_trained(source: Source, plan: Plan, split: Split, output: Output) -> Source:
+    """With the labels on the scale that the network is trained on."""
+    if plan.task != "regression":
+        return source
+    return _Standardized(source, output.shift - split.encoder.label_origin, output.scale)
 
 
 def _validation(scores: Floats, split: Split) -> tuple[Floats, Floats, Floats]:

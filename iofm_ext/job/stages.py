@@ -1,4 +1,4 @@
-"""Running a plan: the FM if it has one, the model, and both again for the refit."""
+"""Running a plan: the FM if it has one, the model, its crosses, and all again for the refit."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import sys
 import zlib
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.decide import Job
 from iofm_ext.job.output import (
     Output,
-    Standardized,
+    as_trained,
     calibrated,
     fresh_shift,
     held_out_metrics,
@@ -32,7 +32,7 @@ from iofm_ext.training.loop import Fitting, OnCheck
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.objective import LogObjective, Objective
 from iofm_ext.training.softmax import SampledSoftmax
-from iofm_ext.training.sources import Source, read
+from iofm_ext.training.sources import read
 from iofm_ext.training.storage import PathLike
 
 if TYPE_CHECKING:
@@ -216,15 +216,14 @@ class _Pass:
         held_by = self._earlier and self._earlier.times(plan.earlier_weight)
         if self._softmax:
             return Fitting(LogObjective(self._softmax, self.split.valid, plan, held_by))
-        rows = self.split.rows
-        valid: Source | None = self.split.valid
-        scale, shift = self.output.scale, self.output.shift - self.split.encoder.label_origin
-        if plan.task == "regression":
-            rows = Standardized(rows, shift, scale)
-            valid = None if valid is None else Standardized(valid, shift, scale)
-        return Fitting(Objective(model, rows, valid, plan, held_by, scale))
+        split, output = self.split, self.output
+        rows = as_trained(split.rows, plan, split, output)
+        valid = None if split.valid is None else as_trained(split.valid, plan, split, output)
+        return Fitting(Objective(model, rows, valid, plan, held_by, output.scale))
 
-    def _run(self, name: str, fitting: Fitting, file: Path | None, on_check: Any) -> History:
+    def _run(
+        self, name: str, fitting: Fitting, file: Path | None, on_check: OnCheck | None
+    ) -> History:
         size = sum(parameter.numel() for parameter in fitting.model.parameters())
         self.say(
             f"training {name} ({size:,} parameters) on {len(self.split.rows):,} rows, "

@@ -63,10 +63,8 @@ def state_bytes(problem: Problem) -> int:
 
 
 def tf32_allowed() -> bool:
-    matmul = torch.backends.cuda.matmul
-    if hasattr(matmul, "fp32_precision"):  # once this has been set, reading `allow_tf32` raises
-        return matmul.fp32_precision == "tf32"
-    return matmul.allow_tf32
+    # Once this has been set, reading `allow_tf32` raises.
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _launch(name: str, problem: Problem, *arguments: object) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from iofm_ext.models import AFM, FM, IFM, IOFM, MODELS, Model, Terms
 from iofm_ext.models.attentional import AttentionalModel
 from iofm_ext.models.quadratic import bi_interaction
-from iofm_ext.ops.problem import pair_count
+from iofm_ext.ops.problem import pair_count, pair_fields
 
 RECOMMENDING = [name for name, entry in MODELS.items() if entry.cls in (FM, AFM, IFM, IOFM)]
 
@@ -34,7 +34,7 @@ class Towers:
         """Those that are the same for every item are 0."""
         terms, own = self.model.terms(ids, values), self._of_item
         assert terms.pairs is not None
-        paired = own[torch.triu_indices(len(own), len(own), 1, device=own.device)].any(0)
+        paired = own[pair_fields(len(own), own.device)].any(0)
         return Terms(torch.zeros_like(terms.bias), terms.linear * own, terms.pairs * paired)
 
 
@@ -57,9 +57,8 @@ class AttentionalTowers(Towers):
         self._among_items = numbers[of_item][:, of_item][tuple(own)].to(device)
         self._first, self._second = own.to(device)
         # Each field's place among those of its side.
-        self._places = (torch.where(of_item, of_item.cumsum(0), (~of_item).cumsum(0)) - 1).to(
-            device
-        )
+        places = torch.where(of_item, of_item.cumsum(0), (~of_item).cumsum(0)) - 1
+        self._places = places.to(device)
 
     def queries(self, fields: Tensor) -> Tensor:
         return torch.einsum("nqk,qik->nik", fields, self._even_output(self._crossing)).flatten(1)

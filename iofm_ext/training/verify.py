@@ -11,9 +11,8 @@ from iofm_ext.models import IOFM
 from iofm_ext.training.loop import fit
 from iofm_ext.training.settings import TrainSettings
 
-TOLERANCE = (
-    1e-2  # Adam magnifies rounding where a gradient is nearly 0; a wrong step gives over 0.1
-)
+# Adam magnifies rounding where a gradient is nearly 0; a wrong step gives over 0.1.
+TOLERANCE = 1e-2
 _FIELD_DIMS = (3, 9, 60)
 _BATCH, _STEPS = 32, 6  # of which a graph replays the last three
 

@@ -119,7 +119,7 @@ class Entries:
 
 @dataclass(slots=True)
 class Block:
-    """Rows as named `columns` or as `entries`; `roles` holds their label, weight and group."""
+    """Rows as named `columns` or as `entries`; `roles` holds their label, weight and the like."""
 
     size: int
     place: Place

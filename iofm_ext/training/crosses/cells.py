@@ -10,6 +10,7 @@ import torch
 
 from iofm_ext.data.rows import ABSENT, Rows
 from iofm_ext.models import Terms
+from iofm_ext.ops.problem import pair_fields
 from iofm_ext.training.metrics import Floats, Integers
 
 SHARES = np.linspace(0, 0.9, 10)
@@ -79,7 +80,7 @@ class Crosses:
         parts = torch.from_numpy(self.parts(field_ids(rows)) * self.share).to(terms.linear)
         members = torch.from_numpy(self.factors != 0).to(parts)
         kept, alone = 1 - self.share, members.sum(0) == 1
-        first, second = torch.triu_indices(len(members), len(members), 1, device=parts.device)
+        first, second = pair_fields(len(members), parts.device)
         joins = members[first] * members[second]  # [pairs, crosses]
         pairs = parts / joins.sum(0).clamp(min=1) @ joins.T
         return terms._replace(
