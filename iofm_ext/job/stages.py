@@ -26,6 +26,7 @@ from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
 from iofm_ext.training import History, distributed, predict_scores
+from iofm_ext.training.checkpoint import saved_identity
 from iofm_ext.training.crosses.cells import Crosses
 from iofm_ext.training.evidence import Evidence, measure, measure_softmax
 from iofm_ext.training.loop import Fitting, OnCheck
@@ -52,6 +53,8 @@ def run(
     """
     progress = progress and distributed.is_writer()
     files = [None] * 4 if checkpoint is None else checkpoint_files(checkpoint)
+    if resume and files[0] and files[1]:
+        job = replace(job, plan=job.plan.as_begun(*map(saved_identity, (files[0], files[1]))))
     first = _Pass(job, job.plan, job.split, resume, progress)  # the last that can refuse the run
     if not resume and distributed.is_writer():  # a later --resume must not find another run's
         for file in filter(None, files):

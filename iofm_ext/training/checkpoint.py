@@ -18,6 +18,11 @@ _WORK_PER_WRITE = 20  # Writing takes at most one part in this many of a run's t
 Sections = Mapping[str, Mapping[str, Tensor]]
 
 
+def saved_identity(path: Path) -> dict[str, Any]:
+    """Empty if there is no checkpoint."""
+    return storage.load(path, _KIND, storage.FORMAT)[1]["identity"] if path.exists() else {}
+
+
 class Checkpoint:
     """A run's state on disk. `identity` is the JSON that a resumed run must share with it."""
 

@@ -14,7 +14,7 @@ import options_page
 import pandas as pd
 import pytest
 import sweep
-from app_support import QUICK, QUICK_FLAGS, iofm, log, predict, refusal, train, written
+from app_support import QUICK, QUICK_FLAGS, interrupted, iofm, log, predict, refusal, train, written
 from scipy.special import logit
 
 import iofm_ext
@@ -98,6 +98,20 @@ def test_a_model_of_format_one_scores_as_it_did_and_is_saved_anew(name, tmp_path
         assert predict(model, OLD / "rows.csv")[:12] == pytest.approx(expected, abs=1e-6)
     assert iofm_ext.load(tmp_path / "m").plan_ == old.plan_
     iofm("train", OLD / "rows.csv", "--continue-from", tmp_path / "m", "--out", tmp_path / "n")
+
+
+@pytest.mark.parametrize("flag", ["--model=fm", "--pretrain"])
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(flag, clicks, tmp_path, monkeypatch):
+    command = ["train", clicks, "--label", "click", "--epochs", 2, flag, "--out"]
+    assert interrupted(*command, tmp_path / "m").status == 130
+    usual = job.defaults.for_training
+    monkeypatch.setattr(job.defaults, "for_training", lambda *a: usual(*a) | {"table_decay": 0.5})
+    assert "batch_size was" in refusal(
+        *command, tmp_path / "m", "--resume", "--batch-size=7", "--quiet"
+    )
+    iofm(*command, tmp_path / "m", "--resume")
+    plan = iofm_ext.load(tmp_path / "m").plan_
+    assert (plan.fm or plan).table_decay == 0.01
 
 
 def test_a_checkpoint_of_format_one_resumes_or_is_left(tmp_path):
