@@ -102,3 +102,12 @@ def test_a_time_may_be_named_when_growing():
     log = {"x": ["a"] * 1000, "y": ROWS % 2, "n": ROWS, "t": -ROWS}
     encoder = prepare(log, EncodeSettings(weight="n"))[0]
     assert (held(log, encoder=encoder, time="t") == (ROWS < 100)).all()
+
+
+def test_large_blocks_are_drawn_as_checkpoints_of_format_one_had_them(monkeypatch):
+    monkeypatch.setattr(Request, "block_rows", lambda self, width: 500)
+    labels, random, expected = ROWS % 3 == 0, np.random.default_rng(0), []
+    for block in ROWS.reshape(2, -1):
+        for rows in (block[(labels[block] == labels[block[0]]) == same] for same in (True, False)):
+            expected += random.choice(rows, round(len(rows) / 10), replace=False).tolist()
+    assert np.flatnonzero(held({})).tolist() == sorted(expected)
