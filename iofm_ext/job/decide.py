@@ -240,8 +240,9 @@ def _measured(
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
     hold_out = plan.hold_out if validated else 0
     plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
-    fields, some = len(dims), sample(split.rows, _SAMPLED_ROWS)
+    fields = len(dims)
     if encoder.fieldless:
+        some = sample(split.rows, _SAMPLED_ROWS)
         fields = max(round(some.used_slots / len(some)), 1)
     size = defaults.Size(
         plan.task, len(split.rows), observations, fields, sum(dims), encoder.fieldless, validated

@@ -151,12 +151,12 @@ def shrunk(plan: Plan, output: Output, split: Split, kept: float) -> Output:
     )
 
 
-def level_bias(model: Model, rows: Source) -> None:
+def level_bias(model: Model, rows: Source, rate: float) -> None:
     """Averaged and early-stopped weights can predict far fewer positives than their rows had."""
     some = sample(rows, _SAMPLED_ROWS)
     assert some.labels is not None
     columns = metrics.as_columns(some.labels, predict_scores(model, some), some.weights)
-    if 0 < (rate := survey(rows, "binary", "training").mean_label) < 1 and columns[2].any():
+    if 0 < rate < 1 and columns[2].any():
         model.bias.detach().add_(shift_to_rate(*columns, rate))
 
 

@@ -62,9 +62,12 @@ def run(
     first.say(job.split.encoder.schema())
     history, fm_history = first.train(files[0], files[1], on_check)
     plan, last = job.plan.describing(first.model), first
-    crosses = first.crosses()
-    scored = job.split.valid is not None and plan.task in ("binary", "regression")
-    scores = first.held_out_scores(crosses) if scored else None
+    scores, valid = None, job.split.valid
+    if valid is not None and plan.task in ("binary", "regression"):
+        scores = predict_scores(first.model, valid).double().numpy()
+    crosses = first.crosses(scores)
+    if crosses and scores is not None and valid is not None:
+        scores = crosses.blended(scores, valid)
     output, kept = _corrected(job, first.output, scores)
     if scores is not None:
         history.final = held_out_metrics(plan, scores, output, job.split)
@@ -78,7 +81,7 @@ def run(
         last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
         last.train(files[2], files[3])
         output = replace(last.output, fresh_shift=output.fresh_shift)
-        crosses = crosses and last.crosses(crosses)
+        crosses = crosses and last.crosses(None, crosses)
     if kept < 1:
         first.say(f"validation shows little signal: scores keep {kept:.0%} of their spread")
         output = shrunk(plan, output, last.split, kept)
@@ -176,24 +179,20 @@ class _Pass:
             )
         return self._run(self._plan.model_name, self._main, file, on_check), fm_history
 
-    def crosses(self, first: Crosses | None = None) -> Crosses | None:
-        """After `train`. `first` are those of the pass that had held-out rows."""
+    def crosses(self, scores: Floats | None, first: Crosses | None = None) -> Crosses | None:
+        """From the network's `scores` of held-out rows, or like the `first` pass's."""
         if self._earlier_crosses:
             return self._blending().continued(self._earlier_crosses)
         if first:
             return self._blending().refitted(first, self._job.split.encoder)
-        return self._blending().chosen(self.held_out_scores(None)) if self._plan.crosses else None
+        return (
+            self._blending().chosen(scores) if self._plan.crosses and scores is not None else None
+        )
 
     def _blending(self) -> Blending:
         from iofm_ext.job.blending import Blending  # which imports SciPy
 
         return Blending(self._plan, self.split, self.output, self._observations)
-
-    def held_out_scores(self, crosses: Crosses | None) -> Floats:
-        valid = self.split.valid
-        assert valid is not None
-        scores = predict_scores(self.model, valid).double().numpy()
-        return crosses.blended(scores, valid) if crosses else scores
 
     def evidence(self) -> Evidence:
         """Of all the rows that the model has been trained on."""
@@ -235,7 +234,7 @@ class _Pass:
         identity = {"the model to start from": self._start}
         history = fitting.run(file, self._resume, self._progress, identity, on_check)
         if _keeps_the_rate(self._plan) and not self._earlier and fitting.model.bias.requires_grad:
-            level_bias(fitting.model, self.split.rows)
+            level_bias(fitting.model, self.split.rows, fitting.objective.seen.mean_label)
         return history
 
 

@@ -61,7 +61,7 @@ class Fitting:
 
     def __init__(self, objective: Objective) -> None:
         model, train, settings = objective.model, objective.rows, objective.settings
-        self.model, self._objective, self._data = model, objective, objective.checksums
+        self.model, self.objective, self._data = model, objective, objective.checksums
         self._device = choose_device(settings.device)
         batch_size = settings.batch_size_for(len(train))
         if objective.feed.smallest_batch < distributed.world_size():
@@ -85,7 +85,7 @@ class Fitting:
     ) -> History:
         if resume and checkpoint is None:
             raise ValueError("resume needs the path of a checkpoint")
-        objective = self._objective
+        objective = self.objective
         model, settings, feed = self.model, objective.settings, objective.feed
         # What a user chose comes first, for an error names the first differences.
         described = {**_describe(model, settings), **(identity or {}), **self._data}
