@@ -36,6 +36,7 @@ def run(arguments: Namespace) -> None:
             valid=arguments.valid,
             items=arguments.items,
             cache_folder=folder,
+            resuming=checkpoint if arguments.resume else None,
             **models,
         )
         trained = job.run(decided, checkpoint, arguments.resume, not arguments.quiet)

@@ -4,7 +4,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -19,6 +19,7 @@ from iofm_ext.data.encode.sparse import SparseFeatures
 from iofm_ext.data.encode.table import TableFeatures, stated_kinds
 from iofm_ext.data.encode.targets import Targets
 from iofm_ext.data.encoder import Encoder, requested_roles
+from iofm_ext.data.format1_fitting import Format1HoldOut, Format1Table, Format1Targets
 from iofm_ext.data.hold_out import HoldOut, Labelled
 from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.read.opening import open_source
@@ -37,6 +38,8 @@ def prepare(
     seed: int = 0,
     cache: str | os.PathLike[str] | None = None,
     encoder: Encoder | None = None,
+    *,
+    format1: bool = False,
 ) -> tuple[Encoder, Rows | RowCache, Rows | None]:
     """Fit an encoder on the training rows; return it, those rows and the validation rows.
 
@@ -45,10 +48,12 @@ def prepare(
     With `cache`, a folder, the data is streamed twice and the training rows stay on disk.
     They go to a temporary file too if a few long cells would pad all the others.
     With `encoder`, a copy of it grows by the new values, and keeps every id that it had.
+    With `format1`, the rows are those that a checkpoint of format 1 was trained on.
     """
     if not 0 <= hold_out < 1:
         raise ValueError(f"hold_out must be at least 0 and less than 1, not {hold_out}")
     source = open_source(data)
+    table, holding = (Format1Table, Format1HoldOut) if format1 else (TableFeatures, HoldOut)
     growing = encoder is not None
     if encoder is None:
         settings = settings or EncodeSettings()
@@ -61,7 +66,9 @@ def prepare(
         request = replace(request, optional=request.optional - renamed - {"time"})
 
     blocks = list(source.blocks(request)) if cache is None else None
-    encoder = encoder or _new_encoder(source, request, blocks, settings)
+    encoder = encoder or _new_encoder(source, request, blocks, settings, table)
+    if format1:
+        encoder.targets = Format1Targets(**asdict(replace(encoder.targets, origin=0.0)))
     if growing and "time" in renamed:
         heads = blocks or source.blocks(replace(request, heads=True))
         encoder.targets.decide_time(samples_of(heads, encoder.columns)[1])
@@ -76,7 +83,7 @@ def prepare(
     size = sum(block.size for block in blocks) if blocks else source.estimate_rows() if share else 0
     # From a copy: an encoder keeps its first request, and this one has no fields yet.
     roles_alone = replace(replace(encoder).request(labelled=True), columns=[])
-    chosen = HoldOut(share, size, seed, encoder.targets, lambda: labelled(roles_alone))
+    chosen = holding(share, size, seed, encoder.targets, lambda: labelled(roles_alone))
     held_out: list[np.ndarray] = []  # a bit for each row
     unused: dict[str, None] = {}
     for block, labels in labelled(request):
@@ -118,7 +125,11 @@ def _refuse_long_cells(source: Source, settings: EncodeSettings) -> None:
 
 
 def _new_encoder(
-    source: Source, request: Request, blocks: list[Block] | None, settings: EncodeSettings
+    source: Source,
+    request: Request,
+    blocks: list[Block] | None,
+    settings: EncodeSettings,
+    table: type[TableFeatures],
 ) -> Encoder:
     """One with the columns' formats: by a sample of all `blocks`, or else of each file's first."""
     sampled = iter(source.blocks(replace(request, heads=True)) if blocks is None else blocks)
@@ -135,7 +146,7 @@ def _new_encoder(
     if first.entries is not None:
         return Encoder(settings, SparseFeatures(settings), targets)
     names: dict[str, Any] = first.role_names
-    features = TableFeatures(settings := replace(settings, **names))
+    features = table(settings := replace(settings, **names))
     features.decide(columns, stated)
     return Encoder(settings, features, targets, list(first.layout), first.named)
 

@@ -11,7 +11,7 @@ from iofm_ext.data.encode.targets import Targets, group_codes
 from iofm_ext.data.read.blocks import Block
 
 MOST_HELD_OUT = 500_000  # rows; they stay in memory, and more would not sharpen a metric
-_FEWEST_HELD_OUT, _ENOUGH_TO_ROUND = 5, 10
+FEWEST_HELD_OUT, _ENOUGH_TO_ROUND = 5, 10
 _LARGEST_SHARE = 0.6  # that the latest rows may grow to, for a whole day or for a rare class
 _SCRAMBLE = 0x5851F42D4C957F2D  # odd, so that distinct codes stay distinct
 
@@ -25,7 +25,7 @@ class HoldOut:
         self, share: float, rows: int, seed: int, targets: Targets, survey: Callable[[], Labelled]
     ) -> None:
         self._share = min(share, MOST_HELD_OUT / max(rows, 1))
-        self._enough = self._share * rows >= _FEWEST_HELD_OUT
+        self._enough = self._share * rows >= FEWEST_HELD_OUT
         self._targets, self._survey = targets, survey
         self._rng, self._salt = np.random.default_rng(seed), seed % 2**63
         self._first_class: bool | None = None
@@ -61,7 +61,7 @@ class HoldOut:
     def _draw(self, classes: np.ndarray) -> np.ndarray:
         """A class's share of these rows or, if they are few, what tops it up to its share so far.
 
-        One of two rows or more is on both sides. Checkpoints of format 1 rely on the draws of many.
+        One of two rows or more is on both sides.
         """
         held = np.zeros(classes.shape[1], bool)
         for n in (1, 0) if classes[1, :1].any() else (0, 1):

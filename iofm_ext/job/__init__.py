@@ -4,6 +4,7 @@ from iofm_ext.job.decide import Job, decide
 from iofm_ext.job.output import Output
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
-from iofm_ext.job.stages import checkpoint_files, run
+from iofm_ext.job.resuming import checkpoint_files
+from iofm_ext.job.stages import run
 
 __all__ = ["Job", "Output", "Plan", "TrainedModel", "checkpoint_files", "decide", "run"]

@@ -26,6 +26,7 @@ class Dataset:
     valid: Any
     earlier: Encoder | None  # to grow
     folder: PathLike  # for the cache
+    format1: bool  # whether the run began with checkpoints of that format
 
     def split(self, plan: Plan) -> Split:
         """With the validation rows that were given, or else those that the plan holds out."""
@@ -39,9 +40,8 @@ class Dataset:
 
     def _encoded(self, plan: Plan, hold_out: float) -> Split:
         settings, cache = plan.encode_settings, self.folder if plan.cache else None
-        return Split(
-            *prepare(self.source, settings, self.valid, hold_out, plan.seed, cache, self.earlier)
-        )
+        arguments = self.source, settings, self.valid, hold_out, plan.seed, cache, self.earlier
+        return Split(*prepare(*arguments, format1=self.format1))
 
     def _thinned(self, plan: Plan, unit: float) -> Split:
         """Holding out a whole row of counts would leave the clicks of its cell without misses."""

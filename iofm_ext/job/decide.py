@@ -18,6 +18,7 @@ from iofm_ext.job.dataset import Dataset, Split
 from iofm_ext.job.log_dataset import LogDataset
 from iofm_ext.job.plan import KEYWORDS, Plan
 from iofm_ext.job.result import TrainedModel
+from iofm_ext.job.resuming import Begun
 from iofm_ext.job.weights import rate_worth, weigh
 from iofm_ext.ops.backends import resolve
 from iofm_ext.options import (
@@ -51,6 +52,7 @@ class Job:
     from_fm: TrainedModel | None
     continue_from: TrainedModel | None
     readers: Readers
+    begun: Begun
 
 
 def decide(
@@ -63,22 +65,26 @@ def decide(
     continue_from: TrainedModel | None = None,
     cache_folder: PathLike | None = None,
     readers: Readers = Readers(),  # noqa: B008
+    resuming: PathLike | None = None,
 ) -> Job:
     """Merge `options`, their preset, an earlier model and the defaults for `data` into a plan.
 
     `from_fm` is a trained FM to start from, and `continue_from` a model to train further; neither
     is changed. `readers` are those of any files that `data` no longer names, as an open source.
-    `items` is a table of the items to recommend, with their features.
+    `items` is a table of the items to recommend, with their features. `resuming` is the checkpoint
+    of a run to continue, whose defaults then hold.
     """
     given, earlier = stated(options or {}), continue_from or from_fm
     chosen = _chosen(given, from_fm, continue_from)
     draft = _checked(Plan(**chosen, stated=given))  # before a big file is read
     readers &= Readers.of(data, valid, items) & (earlier.readers if earlier else Readers())
+    begun = Begun() if resuming is None else Begun.of(resuming)
     opened = Dataset(
         open_source(data, reading=draft.reading),
         None if valid is None else open_source(valid, reading=draft.reading),
         earlier.encoder if earlier else None,
         cache_folder or tempfile.gettempdir(),
+        begun.format == 1,
     )
     dataset: Dataset | LogDataset = opened
     if draft.task == "recommend":
@@ -94,6 +100,7 @@ def decide(
         if continue_from
         else defaults.for_training(model, size)
     )
+    suggested |= begun.defaults("")
     plan = replace(draft, **{k: v for k, v in suggested.items() if k not in chosen})
     if (
         plan.calibrate
@@ -112,9 +119,9 @@ def decide(
         and chosen.get("crosses", defaults.crosses(plan, size, continue_from)),
     )
     if plan.pretrain is not False:
-        plan = replace(plan, fm=_fm_plan(plan, chosen, size))
+        plan = replace(plan, fm=_fm_plan(plan, chosen, size, begun))
     _warn_of_unused(plan)
-    return Job(plan, dataset, split, from_fm, continue_from, readers)
+    return Job(plan, dataset, split, from_fm, continue_from, readers, begun)
 
 
 def _chosen(
@@ -204,6 +211,8 @@ def _encoded(
 
     def settled(observations: float, **more: Any) -> Plan:
         suggested = defaults.for_reading(draft.model, estimate, observations, continued)
+        if dataset.format1:
+            suggested |= defaults.for_reading_format1(estimate)
         options = layered(suggested, chosen, more)
         if dataset.valid is not None:
             options["hold_out"] = 0
@@ -220,7 +229,8 @@ def _encoded(
     held = [split.valid] if plan.hold_out and split.valid is not None else []
     weighing = weigh(split.rows, *held)
     observations = weighing.observations * len(split.rows) / sum(map(len, [split.rows, *held]))
-    if weighing.unit and plan.task != "ranking":  # only the encoded rows show that they are counts
+    # Only the encoded rows show that they are counts.
+    if weighing.unit and plan.task != "ranking" and not dataset.format1:
         plan = settled(weighing.observations, count_unit=weighing.unit)
         split = dataset.split(plan)
         observations = weighing.observations * (1 - plan.hold_out)
@@ -250,11 +260,11 @@ def _measured(
     return plan, size
 
 
-def _fm_plan(plan: Plan, chosen: dict[str, Any], size: defaults.Size) -> Plan:
+def _fm_plan(plan: Plan, chosen: dict[str, Any], size: defaults.Size, begun: Begun) -> Plan:
     """The FM trains as the model will, but for what `pretrain` itself sets."""
     own = plan.pretrain if isinstance(plan.pretrain, dict) else {}
     options = layered(
-        defaults.for_training("fm", size),
+        defaults.for_training("fm", size) | begun.defaults("-fm"),
         within(chosen, TrainSettings),
         within(own, ModelOptions, TrainSettings),
         {"model": "fm", "task": plan.task, "embed_dim": plan.embed_dim, "refit": plan.refit},

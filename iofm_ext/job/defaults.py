@@ -52,6 +52,11 @@ def for_reading(
     return {"hold_out": hold_out, "cache": rows > CACHE_ABOVE_ROWS, "min_count": min_count}
 
 
+def for_reading_format1(rows: int) -> dict[str, Any]:
+    """A checkpoint does not name these."""
+    return {"hold_out": for_reading(None, rows, rows, None)["hold_out"], "min_count": None}
+
+
 def for_reading_a_log(rows: int, continued: TrainedModel | None) -> dict[str, Any]:
     """Users and items are never hashed."""
     trickle = continued is not None and _is_trickle(rows, continued)

@@ -65,20 +65,6 @@ class Plan(RunOptions, RoleOptions, ReadingOptions, EncodingOptions, ModelOption
         with self.seeded():
             return models.build(self.model, encoder.field_dims, **arguments)
 
-    def as_begun(self, run: Mapping[str, Any], fm_run: Mapping[str, Any]) -> Plan:
-        """With the defaults that its checkpoints name, which may be another release's."""
-        if self.preset:  # whose values cannot be told from defaults here
-            return self
-
-        def defaults(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-            names = {name for name, o in OPTIONS.items() if o.by_data} - {"model", *given}
-            keys = {name: f"model {KEYWORDS[name]}" if name in KEYWORDS else name for name in names}
-            return {name: saved[key] for name, key in keys.items() if key in saved}
-
-        own = self.pretrain if isinstance(self.pretrain, dict) else {}
-        fm = self.fm and replace(self.fm, **defaults(fm_run, {**self.stated, **own}))
-        return replace(self, **defaults(run, self.stated), fm=fm)
-
     def describing(self, model: models.Model) -> Plan:
         """With the constructor's own defaults written out, and None for what it does not take."""
         takes, config = model.option_names(), model.config()

@@ -7,7 +7,7 @@ import sys
 import zlib
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.decide import Job
@@ -24,9 +24,9 @@ from iofm_ext.job.output import (
 )
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
+from iofm_ext.job.resuming import checkpoint_files
 from iofm_ext.models import Model
 from iofm_ext.training import History, distributed, predict_scores
-from iofm_ext.training.checkpoint import saved_identity
 from iofm_ext.training.crosses.cells import Crosses
 from iofm_ext.training.evidence import Evidence, measure, measure_softmax
 from iofm_ext.training.loop import Fitting, OnCheck
@@ -53,8 +53,6 @@ def run(
     """
     progress = progress and distributed.is_writer()
     files = [None] * 4 if checkpoint is None else checkpoint_files(checkpoint)
-    if resume and files[0] and files[1]:
-        job = replace(job, plan=job.plan.as_begun(*map(saved_identity, (files[0], files[1]))))
     first = _Pass(job, job.plan, job.split, resume, progress)  # the last that can refuse the run
     if not resume and distributed.is_writer():  # a later --resume must not find another run's
         for file in filter(None, files):
@@ -76,8 +74,11 @@ def run(
 
     if plan.refit and history.stopped not in ("diverged", "callback"):
         first.say("training again with the held-out rows, for as many epochs as were best")
-        fm = replace(plan.fm, epochs=fm_history.best.epoch) if plan.fm and fm_history else None
-        again = replace(plan, epochs=history.best.epoch, fm=fm)
+        again = _for_refit(plan, history, job.begun.defaults("-refit"))
+        if plan.fm and fm_history:
+            again = replace(
+                again, fm=_for_refit(plan.fm, fm_history, job.begun.defaults("-refit-fm"))
+            )
         last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
         last.train(files[2], files[3])
         output = replace(last.output, fresh_shift=output.fresh_shift)
@@ -97,6 +98,10 @@ def run(
     return TrainedModel(
         plan, last.model, encoder, output, history, job.readers, last.evidence(), catalogue, crosses
     )
+
+
+def _for_refit(plan: Plan, history: History, begun: dict[str, Any]) -> Plan:
+    return replace(replace(plan, epochs=history.best.epoch), **begun)
 
 
 def _corrected(job: Job, output: Output, scores: Floats | None) -> tuple[Output, float]:
@@ -127,11 +132,6 @@ def _resampling_shift(plan: Plan, earlier: TrainedModel) -> float:
     """What an earlier network's scores lack on rows that kept another share of the negatives."""
     odds = earlier.plan.negative_rate / plan.negative_rate
     return math.log(odds) * earlier.output.kept / earlier.output.scale
-
-
-def checkpoint_files(checkpoint: PathLike) -> list[Path]:
-    """Those of the model and of its FM, and the same two for the refit."""
-    return [Path(f"{checkpoint}{stage}") for stage in ("", "-fm", "-refit", "-refit-fm")]
 
 
 class _Pass:
@@ -170,14 +170,18 @@ class _Pass:
         fm_history = None
         if self._fm is not None:
             fm_history = self._run("fm", self._fm, fm_file, None)
+            self._start = _checksum(self._fm.model)
+            self._level(self._fm)
             self.model.start_from(self._fm.model)
-            self._start, self._fm = _checksum(self._fm.model), None
+            self._fm = None
         if self._plan.crosses and (earlier := self._job.continue_from) and earlier.crosses:
             crosses = earlier.crosses.shifted(_resampling_shift(self._plan, earlier))
             self._earlier_crosses = self._blending().reweighed(
                 crosses, earlier.observations, self.model
             )
-        return self._run(self._plan.model_name, self._main, file, on_check), fm_history
+        history = self._run(self._plan.model_name, self._main, file, on_check)
+        self._level(self._main)
+        return history, fm_history
 
     def crosses(self, scores: Floats | None, first: Crosses | None = None) -> Crosses | None:
         """From the network's `scores` of held-out rows, or like the `first` pass's."""
@@ -232,10 +236,11 @@ class _Pass:
             f"with {len(self.split.valid or ()):,} for validation"
         )
         identity = {"the model to start from": self._start}
-        history = fitting.run(file, self._resume, self._progress, identity, on_check)
+        return fitting.run(file, self._resume, self._progress, identity, on_check)
+
+    def _level(self, fitting: Fitting) -> None:
         if _keeps_the_rate(self._plan) and not self._earlier and fitting.model.bias.requires_grad:
             level_bias(fitting.model, self.split.rows, fitting.objective.seen.mean_label)
-        return history
 
 
 def _checksum(model: Model) -> str:

@@ -18,9 +18,15 @@ _WORK_PER_WRITE = 20  # Writing takes at most one part in this many of a run's t
 Sections = Mapping[str, Mapping[str, Tensor]]
 
 
-def saved_identity(path: Path) -> dict[str, Any]:
-    """Empty if there is no checkpoint."""
-    return storage.load(path, _KIND, storage.FORMAT)[1]["identity"] if path.exists() else {}
+def origin(path: Path) -> tuple[dict[str, Any], int]:
+    """A checkpoint's identity, and the format that its run began with."""
+    document = _load(path)[1]
+    return document["identity"], document["first_format"]
+
+
+def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, document = storage.load(path, _KIND, storage.FORMAT)
+    return tensors, {"first_format": storage.version_of(path, _KIND)} | document
 
 
 class Checkpoint:
@@ -29,6 +35,7 @@ class Checkpoint:
     def __init__(self, path: storage.PathLike, identity: dict[str, Any]) -> None:
         self._path = Path(path)
         self._identity = json.loads(json.dumps(identity))
+        self._first_format = storage.FORMAT
         self._written_at = time.monotonic()
         self._write_seconds: float | None = None
         if distributed.is_writer():
@@ -48,7 +55,11 @@ class Checkpoint:
             for section, named in sections.items()
             for name, tensor in named.items()
         }
-        document = {"identity": self._identity, "progress": progress}
+        document = {
+            "identity": self._identity,
+            "first_format": self._first_format,
+            "progress": progress,
+        }
         storage.save(self._path, _KIND, storage.FORMAT, tensors, document)
         self._written_at = time.monotonic()
         self._write_seconds = self._written_at - began
@@ -58,7 +69,7 @@ class Checkpoint:
         tensors: dict[str, Tensor] = {}
         document = None
         if self._path.exists():
-            tensors, document = storage.load(self._path, _KIND, storage.FORMAT)
+            tensors, document = _load(self._path)
         if not distributed.all_agree(document):
             raise ValueError(
                 f"the processes see different checkpoints at {self._path}: "
@@ -67,6 +78,7 @@ class Checkpoint:
         if document is None:
             return None
         self._check_identity(document["identity"])
+        self._first_format = document["first_format"]
         sections: dict[str, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             section, name = key.split("/", 1)

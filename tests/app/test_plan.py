@@ -127,6 +127,22 @@ def test_a_checkpoint_of_format_one_resumes_or_is_left(tmp_path):
     assert np.ptp(logit(predict(tmp_path / "m", OLD / "rows.csv")[:12]) - logit(expected)) < 1e-3
 
 
+def test_a_checkpoint_of_format_one_resumes_with_its_own_encoding(tmp_path):
+    """A new run would treat most columns, the groups and the positive class otherwise."""
+    for file in OLD.glob("kinds.checkpoint*"):
+        shutil.copy(file, tmp_path)
+    rows, out = OLD / "kinds.csv", tmp_path / "kinds"
+    flags = "--label label --group user_id --embed-dim=2 --attention-dim=2 --rank=2 --pretrain"
+    command = ["train", rows, "--out", out, *flags.split(), "--epochs=3", "--resume"]
+    command += ["--no-shrink", "--no-crosses"]
+    assert interrupted(*command).status == 130
+    assert storage.version_of(f"{out}.checkpoint-refit", "checkpoint") == storage.FORMAT
+    assert iofm(*command).err.count("resuming") == 4
+    expected = pd.read_csv(OLD / "scores.csv")["kinds"].to_numpy()
+    assert np.ptp(logit(predict(out, rows)[:12]) - logit(expected)) < 1e-3
+    assert "yes" in model_file.load(out).encoder.schema()  # though its key is 1
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

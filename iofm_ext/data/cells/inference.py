@@ -20,11 +20,11 @@ Format = Text | Date | Items | Vector
 _NEARLY_ALL = 0.9
 _LISTS_TO_JUDGE = 300
 _FORMATS = {kind.__name__.lower(): kind for kind in (Text, Number, Normalised, Date, Items, Vector)}
-_EPOCHS = ((5e8, 4e9), (5e11, 4e12))  # seconds and milliseconds, from 1985 to 2096
-_SERIAL_DAYS = (30_000, 60_000)  # as a spreadsheet numbers them
+EPOCHS = ((5e8, 4e9), (5e11, 4e12))  # seconds and milliseconds, from 1985 to 2096
+SERIAL_DAYS = (30_000, 60_000)  # as a spreadsheet numbers them
 _ID_ITEM = re.compile(r"-?[\w-]*\d[\w-]*")
 _INTERVAL = re.compile(r"\([^,]+, [^,]+\]|\[[^,]+, [^,]+\)")  # a bin, as `pandas.cut` names it
-_INDEX_NAME = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # a frame's index, saved by accident
+INDEX_NAME = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # a frame's index, saved by accident
 # These two match a name as `_words` gives it.
 _TIME_NAME = re.compile(r"time|date|stamp|epoch|created|updated|hour|day|\b(ts|dt|ds)\b| at$")
 _THINGS = "user|item|artist|movie|product|song|track|customer|account|session|shop|store|ad"
@@ -51,7 +51,7 @@ def decide(sample: Sample, stated: str | None) -> tuple[str, Format]:
     if kind == "vector":
         return kind, _vector(sample, stated=True) or Vector(1)
     if kind == "date":
-        return kind, _date_in_digits(sample) or _date(sample)
+        return kind, _date_in_digits(sample) or date_format(sample)
     numeric = kind not in ("category", "hash") or _are_numbers(sample)
     return kind, _number(sample) if numeric else Text()
 
@@ -60,12 +60,12 @@ def time_format(sample: Sample) -> Date | Number:
     """For a column that orders rows. Numbers do that as they are, whatever they count."""
     if _are_numbers(sample):
         return _date_in_digits(sample) or _number(sample)
-    return _date(sample)
+    return date_format(sample)
 
 
 def _infer(sample: Sample) -> tuple[str, Format]:
     texts, name = sample.texts, _words(sample.name)
-    if sample.empty or _INDEX_NAME.fullmatch(sample.name):
+    if sample.empty or INDEX_NAME.fullmatch(sample.name):
         return "ignore", Text()
     if any(map(_INTERVAL.fullmatch, texts)):
         return "category", Text()
@@ -76,7 +76,7 @@ def _infer(sample: Sample) -> tuple[str, Format]:
     numeric = _are_numbers(sample)
     dates = 0 if numeric else sample.share(map(is_date, texts))
     if dates > 0.5 and dates > _NEARLY_ALL * sample.share(map(has_digit, texts)):
-        return "date", _date(sample)
+        return "date", date_format(sample)
     if separator := _list_separator(texts):
         return "multi", _items(sample, separator)
     if not numeric:
@@ -113,7 +113,7 @@ def _number(sample: Sample) -> Number:
     return Number(sample.decimal, whole=fractions <= 0.1 * len(sample.cells))
 
 
-def _date(sample: Sample) -> Date:
+def date_format(sample: Sample) -> Date:
     stated = sample.reading.day_first
     return Date(day_first_of(sample.texts) if stated is None else stated, sample.decimal)
 
@@ -128,7 +128,7 @@ def _date_in_digits(sample: Sample) -> Date | None:
         return Date(digits="YYYYMMDDHH" if len(str(keys[0])) == 10 else None)
     if short:
         return Date(digits="YYMMDD" if len(str(keys[0])) == 6 else "YYMMDDHH")
-    ranges = (*_EPOCHS, _SERIAL_DAYS) if re.search(r"date|\bday\b", name) else _EPOCHS
+    ranges = (*EPOCHS, SERIAL_DAYS) if re.search(r"date|\bday\b", name) else EPOCHS
     counts = all(any(low < float(key) < high for low, high in ranges) for key in keys)
     return Date(decimal=sample.decimal) if counts else None
 

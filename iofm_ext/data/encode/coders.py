@@ -141,11 +141,14 @@ class DateCoder(Coder):
 
     def _choose_fields(self) -> None:
         varied = [part for part, n in self.counts.items() if len(n.of.keys() - {MISSING}) > 1]
-        # A model cannot gain a field, and the first log may span one day or one hour.
+        parts = {*varied, *self._parts_to_come(varied)}
+        self.vocabularies = {part: Vocabulary(self.key_format) for part in PARTS if part in parts}
+
+    def _parts_to_come(self, varied: list[str]) -> list[str]:
+        """A model cannot gain a field, and the first log may span one day or one hour."""
         timed = "HH" in (self.format.digits or "") or self.counts["hour"].of.keys() - {MISSING, 0}
         dated = self.counts["year"].of.keys() - {MISSING, 1970}  # as a time alone is not
-        parts = {*varied, *["hour"] * bool(timed), *["weekday"] * bool(dated or not timed)}
-        self.vocabularies = {part: Vocabulary(self.key_format) for part in PARTS if part in parts}
+        return ["hour"] * bool(timed) + ["weekday"] * bool(dated or not timed)
 
     def encode(self, column: Column) -> list[Encoded]:
         return [

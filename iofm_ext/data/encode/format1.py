@@ -11,7 +11,7 @@ from iofm_ext.data.cells.sample import samples_of
 from iofm_ext.data.encode.features import State, packed
 from iofm_ext.data.encode.vocabulary import FEW_VALUES
 from iofm_ext.data.read.blocks import Block
-from iofm_ext.data.spelling import MISSING, loose_key
+from iofm_ext.data.spelling import MISSING, Key, loose_key
 
 
 def migrate_encoder(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> State:
@@ -35,10 +35,13 @@ def _migrated(coder: dict[str, Any]) -> dict[str, Any]:
         facts.update(mean=[facts["mean"]], deviation=[facts["deviation"]])
     for vocabulary in coder["vocabularies"].values():
         del vocabulary["numeric"]
-        keys = {*vocabulary["values"], MISSING}
-        few = len(vocabulary["values"]) <= FEW_VALUES and not vocabulary["buckets"]
-        vocabulary["lenient"] = few and len(set(map(loose_key, keys))) == len(keys)
+        vocabulary["lenient"] = was_lenient(vocabulary["values"], vocabulary["buckets"])
     return {**coder, "format": format}
+
+
+def was_lenient(values: list[Key], buckets: int) -> bool:
+    keys, few = {*values, MISSING}, len(values) <= FEW_VALUES and not buckets
+    return few and len(set(map(loose_key, keys))) == len(keys)
 
 
 def guess_spellings(block: Block, dates: list[str]) -> None:

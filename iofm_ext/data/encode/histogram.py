@@ -52,7 +52,7 @@ class Histogram:
         ranks = np.linspace(_OUTLIERS, 1 - _OUTLIERS, segments + 1) * self.counts.sum()
         return np.unique(self.points[np.searchsorted(self.counts.cumsum(), ranks)]).tolist()  # type: ignore[no-any-return]
 
-    def is_quantity(self) -> bool:
+    def label_follows_size(self) -> bool:
         """Whether the label follows the size of these numbers, and not also their identity.
 
         An analysis of variance: the bins must differ, neighbouring bins must be alike, and the
@@ -84,10 +84,9 @@ class Histogram:
         return bool(
             trend > max(_CERTAIN * math.sqrt(len(starts)), 0.3 * between)
             and within < _CERTAIN * math.sqrt(2 * freedom.sum()) + 0.1 * between
-            and not self._is_ragged()
         )
 
-    def _is_ragged(self) -> bool:
+    def is_ragged(self) -> bool:
         """Whether most numbers are far more or less frequent than their neighbours, as ids are."""
         first, second = self.counts[:-1], self.counts[1:]
         larger, smaller = np.maximum(first, second), np.minimum(first, second)

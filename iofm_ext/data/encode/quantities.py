@@ -84,7 +84,7 @@ class NumberCoder(Coder):
             }
             if len(points) <= FEW_NUMBERS and len(counts.of) - len(words) > len(points):
                 return bins  # codes such as 007 and 7
-            if histogram.is_quantity():
+            if histogram.label_follows_size() and not histogram.is_ragged():
                 self.kind = "bins"
             elif not self.format.whole:  # a few fractions: a bin each
                 self.kind, bins = "bins", self._settings.bins or max(bins, len(points))
@@ -92,11 +92,14 @@ class NumberCoder(Coder):
                 self.kind, smooth = "bins", True  # neither a count of the rows nor a hash
             if self.kind == "bins":
                 counts.of = words
-        # A small table cannot afford enough bins to follow a continuous column.
-        continuous = len(points) > max(self._rows / 10, _FEWEST_FOR_KNOTS)
-        if smooth and continuous and self._rows < _SMALL_TABLE:
+        if smooth and self._needs_knots():
             self.kind = "knots"
         return bins
+
+    def _needs_knots(self) -> bool:
+        """A small table cannot afford enough bins to follow a continuous column."""
+        continuous = len(self._histogram.points) > max(self._rows / 10, _FEWEST_FOR_KNOTS)
+        return continuous and self._rows < _SMALL_TABLE
 
     def encode(self, column: Column) -> list[Encoded]:
         vocabulary = self.vocabularies[""]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,15 +21,6 @@ from iofm_ext.data.rows import ABSENT
 from iofm_ext.data.settings import EncodeSettings
 from iofm_ext.data.spelling import MISSING_WORDS
 
-_CODERS: dict[str, type[Coder]] = {
-    **dict.fromkeys(("category", "hash"), Coder),
-    **dict.fromkeys(("number", "bins", "knots"), NumberCoder),
-    "value": ValueCoder,
-    "vector": VectorCoder,
-    "date": DateCoder,
-    "multi": ListCoder,
-    "history": HistoryCoder,
-}
 _WIDE_KINDS = ("multi", "history", "knots", "vector")
 _TILE_ROWS = 2_000
 _MOST_LIST_SLOTS = 2**22  # of a block, once its lists are padded to the longest
@@ -88,6 +79,15 @@ def stated_kinds(settings: EncodeSettings, block: Block) -> dict[str, str]:
 class TableFeatures:
     """A coder for each column that is used."""
 
+    CODERS: ClassVar[dict[str, type[Coder]]] = {
+        **dict.fromkeys(("category", "hash"), Coder),
+        **dict.fromkeys(("number", "bins", "knots"), NumberCoder),
+        "value": ValueCoder,
+        "vector": VectorCoder,
+        "date": DateCoder,
+        "multi": ListCoder,
+        "history": HistoryCoder,
+    }
     fieldless = False
 
     def __init__(self, settings: EncodeSettings, state: State | None = None) -> None:
@@ -105,7 +105,7 @@ class TableFeatures:
             self._index()
 
     def _add(self, column: str, kind: str, format: Any, inferred: bool = False) -> Coder:
-        self.coders[column] = _CODERS[kind](column, kind, format, self._settings, inferred)
+        self.coders[column] = self.CODERS[kind](column, kind, format, self._settings, inferred)
         return self.coders[column]
 
     def decide(self, samples: dict[str, Sample], stated: dict[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -194,5 +195,9 @@ def group_codes(column: Column) -> np.ndarray:
     keys = [whole.key(cell, ".") or text_of(cell) for cell in column.cells]
     if MISSING in keys:
         raise column.error(keys.index(MISSING), None)
+    return column.per_row(key_hashes(keys))
+
+
+def key_hashes(keys: Sequence[Key]) -> np.ndarray:
     digests = (hashlib.blake2b(ascii(key).encode(), digest_size=8).digest() for key in keys)
-    return column.per_row(np.frombuffer(b"".join(digests), "<i8").astype(np.int64))
+    return np.frombuffer(b"".join(digests), "<i8").astype(np.int64)
