@@ -6,8 +6,8 @@ A table whose file is not in the folder is left out; scikit-learn's bundled ones
 Classifiers are measured by test AUC, and regressors by test R^2. The linear model's strength of
 regularisation is cross-validated; the trees have their libraries' defaults.
 
-lme4/ and nycflights13/ hold those R packages' tables as CSV, and hospital/ the UCI table of
-diabetes in 130 US hospitals (Strack et al. 2014).
+lme4/, mlmRev/ and nycflights13/ hold those R packages' tables as CSV, and hospital/ the UCI table
+of diabetes in 130 US hospitals (Strack et al. 2014).
 """
 
 import argparse
@@ -56,6 +56,8 @@ def _readmitted(folder: Path) -> Table:
 
 _FLIGHT = ["day", "hour", "carrier", "flight", "tailnum", "origin", "dest", "distance", "arr_delay"]
 _ANSWER = ["Anger", "Gender", "item", "id", "btype", "situ", "mode", "r2"]
+_EXAM = ["lea", "school", "gender", "age", "gcsescore", "score"]
+_PUPIL = ["id", "sch", "tch", "gr", "cltype", "exp", "ses", "sx", "eth", "birthq", "math"]
 TABLES: dict[str, Callable[[Path], Table]] = {
     "bank": partial(_csv, "bank/bank.csv", "y", sep=";"),
     "criteo": partial(_csv, "criteo/train.tsv", 0, sep="\t", header=None),
@@ -63,13 +65,15 @@ TABLES: dict[str, Callable[[Path], Table]] = {
     "amazon": partial(_csv, "amazon/train.csv", "ACTION"),
     "coupon": partial(_csv, "coupon/coupon.csv", "Y", sep=";"),
     "adult": partial(_csv, "adult/adult.csv", "income"),
-    # These four had no part in choosing the defaults.
+    "hospital": _readmitted,
+    # These five had no part in choosing the defaults.
     "lectures": partial(_above, "lme4/InstEval.csv", "y", 4, usecols=lambda c: c != "rownames"),
     "answers": partial(_csv, "lme4/VerbAgg.csv", "r2", usecols=_ANSWER),
     "flights": partial(
         _above, "nycflights13/flights.csv", "arr_delay", 15, usecols=_FLIGHT, nrows=27_004
     ),  # January's
-    "hospital": _readmitted,
+    "chemistry": partial(_above, "mlmRev/Chem97.csv", "score", 8, usecols=_EXAM),
+    "pupils": partial(_above, "mlmRev/star.csv", "math", 560, usecols=_PUPIL),
 }
 FURTHER_TABLES: dict[str, Callable[[Path], Table]] = {
     "ratings": partial(_csv, "movielens/ratings.csv", "rating"),
@@ -81,7 +85,9 @@ FURTHER_TABLES: dict[str, Callable[[Path], Table]] = {
     "diabetes": partial(_bundled, "diabetes", None),
 }
 # The columns of numbers that the rivals are told are ids. iofm_ext is told nothing.
-IDS = re.compile(r"C1|C1[4-9]|C2[01]|RESOURCE|MGR_ID|ROLE_.*|s|d|dept|flight|.*(id|Id|_nbr)")
+IDS = re.compile(
+    r"C1|C1[4-9]|C2[01]|RESOURCE|MGR_ID|ROLE_.*|s|d|dept|flight|lea|school|sch|tch|.*(id|Id|_nbr)"
+)
 
 
 def rivals_on(frame: pd.DataFrame, binary: bool) -> dict[str, Any]:

@@ -93,6 +93,10 @@ class Encoder:
         """Whether rows like those of training have several values in a field."""
         return self.features.multi_valued
 
+    def magnitudes(self) -> dict[int, np.ndarray]:
+        """For each field of numbers, the size of each id's; NaN for a word."""
+        return self.features.magnitudes() if isinstance(self.features, TableFeatures) else {}
+
     @cached_property
     def _scoring(self) -> Request:
         label, weight = self.settings.label, self.settings.weight

@@ -62,7 +62,7 @@ class _NumberCoder(NumberCoder):
     def _choose_kind(self, bins: int) -> int:
         if self.kind == "bins" and self._needs_knots():
             self.kind = "knots"
-        elif self.kind == "number" and self._histogram.label_follows_size():
+        elif self.kind == "number" and self._histogram.size_effect():
             self.kind, counts = "bins", self.counts[""]
             counts.of = {key: n for key, n in counts.of.items() if isinstance(key, str)}
         return bins

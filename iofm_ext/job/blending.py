@@ -56,7 +56,7 @@ class Blending:
     def chosen(self, scores: Floats) -> Crosses | None:
         """`scores` are the network's on the held-out rows. None if crosses add little."""
         valid, start = self._held_out(), self._searched()
-        problem = Problem(start, self._rows, counts=True)
+        problem = self._problem(start)
         priors = problem.fitted_priors(start.priors)
         losses: list[float] = []
         for strength in _STRENGTHS:
@@ -68,6 +68,9 @@ class Blending:
         crosses = problem.solve(np.exp(power) * priors)
         crosses = replace(crosses, share_losses=_share_losses(valid, scores, crosses))
         return crosses if crosses.share > _LEAST_SHARE else None
+
+    def _problem(self, start: Crosses) -> Problem:
+        return Problem(start, self._rows, counts=True, magnitudes=self._split.encoder.magnitudes())
 
     def _searched(self) -> Crosses:
         fields = self._split.encoder.fields
@@ -92,7 +95,7 @@ class Blending:
             if numbers.keys() >= set(names):
                 priors[tuple(numbers[name] for name in names)] = prior
         start = replace(untrained(priors, self._rows), share_losses=first.share_losses)
-        return Problem(start, self._rows, counts=True).solve(start.priors)
+        return self._problem(start).solve(start.priors)
 
     def reweighed(self, crosses: Crosses, observations: float, network: Model) -> Crosses:
         """Before training further, the new rows are unseen, and tell which part is better now."""

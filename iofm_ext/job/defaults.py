@@ -16,7 +16,8 @@ _REFIT_UP_TO_ROWS = 100_000  # beyond, a tenth more rows adds too little for twi
 _TRICKLE, _FEW = 2_000, 5_000  # observations
 _MOST_HELD_OUT_ROWS = 200_000
 _MOST_ATTENDED_FIELDS = 256
-_LONG_LOG_ROWS, _BIG_LOG_ROWS = 500_000, 2_000_000
+_SHORT_LOG_ROWS, _LONG_LOG_ROWS, _BIG_LOG_ROWS = 50_000, 500_000, 2_000_000
+_MANY_IDS, _MANY_FIELDS = 100, 4
 _PLAIN_SUMS = ("lr", "fm", "ffm")  # nothing but their tables sets the size of a score
 _PAIRS_IN_A_RUN = 4e8
 _MOST_IDS = 100_000_000
@@ -55,6 +56,14 @@ def for_reading(
 def for_reading_format1(rows: int) -> dict[str, Any]:
     """A checkpoint does not name these."""
     return {"hold_out": for_reading(None, rows, rows, None)["hold_out"], "min_count": None}
+
+
+def keeps_single_values(plan: Plan, size: Size, dims: list[int]) -> bool:
+    """Among many fields of ids, two rows that share a rare one tend to be alike, and the crosses
+    weigh that rightly. Among few, one row for all the rare values learns more."""
+    many_ids = sum(dim > _MANY_IDS for dim in dims) >= _MANY_FIELDS
+    blended = can_cross(size, None) and crosses(plan, size, None)
+    return plan.min_count is None and many_ids and size.rows < _SHORT_LOG_ROWS and blended
 
 
 def for_reading_a_log(rows: int, continued: TrainedModel | None) -> dict[str, Any]:

@@ -130,6 +130,33 @@ def test_a_field_without_signal_gets_a_small_prior():
     assert 0.5 < telling < 2 and idle < 0.02
 
 
+def test_rare_numbers_follow_the_trend_of_the_others():
+    random = np.random.default_rng(0)
+    numbers, ids = random.permutation(500).astype(float), random.integers(500, size=(1000, 1))
+    truth = (numbers[ids[:, 0]] - 250) / 125
+    rows = labelled(ids, random.random(1000) < expit(truth))
+    start, numbers[0] = untrained({(): 1.0, (0,): 0.05}, rows), np.nan
+    plain, trended = (
+        np.abs(
+            Problem(start, rows, magnitudes=given).solve(start.priors).scores(ids) - truth
+        ).mean()
+        for given in (None, {0: numbers})
+    )
+    assert trended < plain / 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "kept"),
+    [(4, {}, True), (3, {}, False), (4, {"crosses": False}, False), (4, {"min_count": 2}, False)],
+)
+def test_a_value_seen_once_has_an_id_among_many_fields_of_ids(fields, options, kept):
+    ids = np.random.default_rng(0).integers(300, size=(1000, fields))
+    frame = pd.DataFrame(ids).map("v{}".format).rename(columns=str)
+    frame.loc[0, "0"] = "once"
+    model = Classifier(epochs=1, embed_dim=2, **options).fit(frame, ids[:, 1] % 2)
+    assert (model.predictor_.encoder.encode(frame[:1]).ids[0, 0] > 0) == kept
+
+
 def test_the_cells_with_the_fewest_rows_are_forgotten_first(monkeypatch):
     monkeypatch.setattr(solving, "_MOST_CELLS", 3)
     ids = np.repeat(np.arange(4), [30, 2, 20, 2])[:, None]

@@ -110,6 +110,16 @@ def test_integers_are_told_apart_as_quantities_and_ids():
     assert rows.ids[0, 0] == rows.ids[1, 0] and names(encoder, rows, 1) == ["7", "(unknown)"]
 
 
+def test_numbers_whose_counts_tell_more_than_their_size_are_ids():
+    rng = np.random.default_rng(0)
+    visits = rng.integers(1, 4, 3000)
+    patient = np.sort(rng.choice(10**6, 3000, replace=False)).repeat(visits)
+    returns = np.append(patient[1:] == patient[:-1], False)
+    later = rng.random(len(patient)) < patient / 4e6
+    assert fitted({"patient": patient, "y": returns | later})[0].fields[0].kind == "number"
+    assert fitted({"patient": patient, "y": later})[0].fields[0].kind == "bins"
+
+
 def test_rare_integers_fall_into_trained_bins():
     encoder, rows = one_column([7] * 300 + list(range(100, 400)))
     assert set(rows.ids[:, 0].tolist()) == set(range(1, encoder.field_dims[0]))

@@ -52,16 +52,23 @@ class Histogram:
         ranks = np.linspace(_OUTLIERS, 1 - _OUTLIERS, segments + 1) * self.counts.sum()
         return np.unique(self.points[np.searchsorted(self.counts.cumsum(), ranks)]).tolist()  # type: ignore[no-any-return]
 
-    def label_follows_size(self) -> bool:
-        """Whether the label follows the size of these numbers, and not also their identity.
+    def is_quantity(self) -> bool:
+        """Ids given out in order can follow the label too, but their counts betray them."""
+        effect = self.size_effect()
+        return effect > 0 and effect > self._count_effect() and not self._is_ragged()
+
+    def _bin_starts(self) -> np.ndarray | None:
+        bins = min(max(default_bins(self.counts.sum()), _FEWEST_BINS * 2), len(self.points) // 2)
+        return None if bins < _FEWEST_BINS else np.append(0, _quantile_starts(self.counts, bins))
+
+    def size_effect(self) -> float:
+        """The label's squares that the numbers' size explains; 0 if their identity matters too.
 
         An analysis of variance: the bins must differ, neighbouring bins must be alike, and the
         numbers within a bin must not differ by much more than chance.
         """
-        bins = min(max(default_bins(self.counts.sum()), _FEWEST_BINS * 2), len(self.points) // 2)
-        if bins < _FEWEST_BINS:
-            return False
-        starts = np.append(0, _quantile_starts(self.counts, bins))
+        if (starts := self._bin_starts()) is None:
+            return 0
         rows, sums, squares, explained = (
             np.add.reduceat(array, starts)
             for array in (
@@ -74,19 +81,26 @@ class Histogram:
         mean = sums.sum() / rows.sum()
         variance = squares.sum() / rows.sum() - mean**2
         if variance <= 0:
-            return False
+            return 0
         scores = (sums - mean * rows) / np.sqrt(variance * rows)
         between, trend = scores @ scores, scores[1:] @ scores[:-1]
         # By chance alone, each further number in a bin explains one row's share of its spread.
         freedom = np.diff(starts, append=len(self.points)) - 1
         chance = freedom * (squares - sums**2 / rows) / np.maximum(rows - 1, 1)
         within = (explained - sums**2 / rows - chance).sum() / variance
-        return bool(
-            trend > max(_CERTAIN * math.sqrt(len(starts)), 0.3 * between)
-            and within < _CERTAIN * math.sqrt(2 * freedom.sum()) + 0.1 * between
-        )
+        smooth = trend > max(_CERTAIN * math.sqrt(len(starts)), 0.3 * between)
+        even = within < _CERTAIN * math.sqrt(2 * freedom.sum()) + 0.1 * between
+        return float(between * variance) if smooth and even else 0
 
-    def is_ragged(self) -> bool:
+    def _count_effect(self) -> float:
+        """The squares that how often a number occurs explains, within the bins."""
+        starts, logs = self._bin_starts(), np.log(self.counts)
+        assert starts is not None
+        means = np.add.reduceat(self.counts * logs, starts) / np.add.reduceat(self.counts, starts)
+        logs -= means.repeat(np.diff(starts, append=len(logs)))
+        return float((logs @ self._label_sums) ** 2 / max(self.counts @ logs**2, 1))
+
+    def _is_ragged(self) -> bool:
         """Whether most numbers are far more or less frequent than their neighbours, as ids are."""
         first, second = self.counts[:-1], self.counts[1:]
         larger, smaller = np.maximum(first, second), np.minimum(first, second)

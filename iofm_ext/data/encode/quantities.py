@@ -84,7 +84,7 @@ class NumberCoder(Coder):
             }
             if len(points) <= FEW_NUMBERS and len(counts.of) - len(words) > len(points):
                 return bins  # codes such as 007 and 7
-            if histogram.label_follows_size() and not histogram.is_ragged():
+            if histogram.is_quantity():
                 self.kind = "bins"
             elif not self.format.whole:  # a few fractions: a bin each
                 self.kind, bins = "bins", self._settings.bins or max(bins, len(points))
@@ -145,6 +145,17 @@ class NumberCoder(Coder):
                     raise column.error(position, "is not a plain number, as those in training were")
             ids[at] = self.vocabularies[""].ids(words)
         return ids
+
+    def magnitudes(self) -> np.ndarray:
+        """For each id, its number or the lower end of its bin; NaN if it has neither."""
+        vocabulary = self.vocabularies[""]
+        found = np.full(vocabulary.size, np.nan)
+        if vocabulary.edges is not None:
+            found[1 : 1 + len(vocabulary.bounds)] = vocabulary.bounds
+        for id, key in enumerate(vocabulary.values, vocabulary.first_value):
+            if not isinstance(number := meaning(key, self.format.decimal), str):
+                found[id] = number
+        return found
 
     def feature_name(self, part: str, id: int) -> str:
         knots = self.facts.get("knots", ())

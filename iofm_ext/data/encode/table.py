@@ -204,6 +204,11 @@ class TableFeatures:
         coder, part = self._parts[field]
         return coder.feature_name(part, id)
 
+    def magnitudes(self) -> dict[int, np.ndarray]:
+        """By field, for those of numbers."""
+        coders = enumerate(coder for coder, _ in self._parts)
+        return {n: coder.magnitudes() for n, coder in coders if isinstance(coder, NumberCoder)}
+
     def describe(self) -> dict[str, Any]:
         fields = [
             {

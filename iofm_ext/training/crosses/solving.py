@@ -1,5 +1,6 @@
 """The weights of the cells: the most probable ones, under a normal prior."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from iofm_ext.training.crosses.cells import SHARES, Crosses
 from iofm_ext.training.metrics import Floats, Integers
 
 _MOST_CELLS = 2_000_000  # training further forgets those with the fewest rows
-_COUNT_PRIOR = 1 / 32  # of the slope on a log count, beside that of the bias
+_COUNT_PRIOR, _TREND_PRIOR = 1 / 32, 1  # of the slopes, beside that of the bias
 _STEPS, _TOLERANCE, _PRIOR_ROUNDS = 60, 1e-5, 3
 
 
@@ -59,10 +60,17 @@ class Problem:
     """The rows' cells beside those of `earlier`, whose weights and curvatures are the prior.
 
     With `counts`, a cell's weight also grows with the logarithm of its number of rows, by one
-    slope for each cross. That tells a usual combination from a strange one.
+    slope for each cross. That tells a usual combination from a strange one. In a field with
+    `magnitudes`, it grows with its number's quantile too, so that rare numbers follow the others.
     """
 
-    def __init__(self, earlier: Crosses, rows: Labelled, counts: bool = False) -> None:
+    def __init__(
+        self,
+        earlier: Crosses,
+        rows: Labelled,
+        counts: bool = False,
+        magnitudes: Mapping[int, Floats] | None = None,
+    ) -> None:
         self._earlier, self._rows = earlier, rows
         keys = earlier.keys_of(rows.ids)
         live = (rows.ids == ABSENT).astype(np.float32) @ (earlier.factors != 0) == 0
@@ -72,35 +80,51 @@ class Problem:
         starts = np.concatenate([[0], live.sum(1).cumsum()])
         self._cells = sparse.csr_array((np.ones(len(cells)), cells, starts))
         self._counts = rows.counts @ self._cells
-        self._logs = np.zeros(live.shape if counts else (len(keys), 0))
+        logs = np.zeros(live.shape if counts else (len(keys), 0))
         if counts:  # a row does not count itself, for a new one cannot
-            self._logs[live] = np.log(self._counts.clip(min=1))[cells]
-        self._usual_logs = np.average(self._logs, 0, rows.weights)
-        self._logs -= self._usual_logs
-        self._found = np.zeros(len(self._keys) + self._logs.shape[1])  # where the next solve starts
+            logs[live] = np.log(self._counts.clip(min=1))[cells]
+        self._usual_logs = np.average(logs, 0, rows.weights)
+        self._trends = self._quantiles(magnitudes or {})
+        self._shared = np.hstack([logs - self._usual_logs, (self._cells @ self._trends).toarray()])
+        self._found = np.zeros(len(self._keys) + self._shared.shape[1])  # where a solve starts
+
+    def _quantiles(self, magnitudes: Mapping[int, Floats]) -> sparse.csr_array:
+        """[cells, fields of numbers], about 0; and 0 for other cells."""
+        earlier = self._earlier
+        found = sparse.dok_array((len(self._keys), len(magnitudes)))
+        alone = np.count_nonzero(earlier.factors, 0) == 1
+        for column, (field, numbers) in enumerate(magnitudes.items()):
+            for cross in np.flatnonzero(alone & (earlier.factors[field] != 0)):
+                cells = np.flatnonzero(self._cross_of == cross)
+                ids = (self._keys[cells] - earlier.offsets[cross]) // earlier.factors[field, cross]
+                cells = cells[numbers[ids].argsort()[: np.count_nonzero(~np.isnan(numbers[ids]))]]
+                shares = self._counts[cells] / (self._counts[cells].sum() or 1)
+                found[cells, column] = shares.cumsum() - shares / 2 - 0.5
+        return found.tocsr()
 
     def solve(self, priors: Floats) -> Crosses:
-        earlier, rows, cells, logs = self._earlier, self._rows, self._cells, self._logs
-        size = len(self._keys)
+        earlier, rows, cells, shared = self._earlier, self._rows, self._cells, self._shared
+        size, counted = len(self._keys), len(self._usual_logs)
         start = earlier.look_up(earlier.weights, self._keys)
         held = earlier.look_up(earlier.curvatures, self._keys)
         spreads = np.full(len(self._found), (_COUNT_PRIOR * priors[0]) ** 0.5)
+        spreads[size + counted :] = (_TREND_PRIOR * priors[0]) ** 0.5
         spreads[:size] = (held + 1 / priors[self._cross_of]) ** -0.5
         offsets = cells @ start
 
         def scores(moves: Floats) -> Floats:
-            return offsets + cells @ moves[:size] + logs @ moves[size:]
+            return offsets + cells @ moves[:size] + shared @ moves[size:]
 
         # Halfway to equal curvatures takes the fewest steps: the cells of a row act together.
         bends = rows.derivatives(scores(self._found))[1]
-        squares = np.concatenate([bends @ cells, bends @ logs**2])
+        squares = np.concatenate([bends @ cells, bends @ shared**2])
         units = spreads * (1 + squares * spreads**2) ** -0.25
 
         def objective(point: Floats) -> tuple[float, Floats]:
             moves = point * units
             found, pulls = scores(moves), moves / spreads**2
             errors = rows.derivatives(found)[0]
-            slopes = pulls - np.concatenate([errors @ cells, errors @ logs])
+            slopes = pulls - np.concatenate([errors @ cells, errors @ shared])
             return rows.loss(found) + pulls @ moves / 2, slopes * units
 
         options = {"maxiter": _STEPS, "maxcor": 5, "ftol": _TOLERANCE}
@@ -108,8 +132,8 @@ class Problem:
             objective, self._found / units, jac=True, method="L-BFGS-B", options=options
         )
         self._found = moves = best.x * units
-        weights = start + moves[:size]
-        if len(slopes := moves[size:]):
+        weights = start + moves[:size] + self._trends @ moves[size + counted :]
+        if len(slopes := moves[size : size + counted]):
             weights += slopes[self._cross_of] * np.log1p(self._counts)
             weights[self._cross_of == 0] -= slopes @ self._usual_logs
         curvatures = held + rows.derivatives(scores(moves))[1] @ cells
