@@ -134,7 +134,7 @@ void differentiate_products(const Network<T> network, const Items<T> items,
       if constexpr (kBuckets) {
         Vec<T> gated[kVectors];
         IOFM_UNROLL for (int v = 0; v < kVectors; ++v) {
-          gated[v] = grad_logit * (left[v] * right[v]) * input_aware[v];
+          gated[v] = (left[v] * right[v]) * (grad_logit * input_aware[v]);
         }
         const auto visit = [&](int64_t at, bool is_first) IOFM_ALWAYS_INLINE {
           T* entry = entries + workspace.bucket_offsets[at];

@@ -137,19 +137,36 @@ IOFM_ALWAYS_INLINE inline Vec<T> relu(Vec<T> sum, T bias, unsigned& on) {
   return Vec<T>(passed & Vec<T, Int<T>>(sum - threshold));
 }
 
+// For each pattern of bits, all ones in the lanes whose bit is set. A look-up takes a third of the
+// instructions that working it out does.
+template <typename T>
+struct LaneMasks {
+  alignas(kVectorBytes) Int<T> of[1 << kLanes<T>][kLanes<T>] = {};
+  constexpr LaneMasks() {
+    for (int bits = 0; bits < 1 << kLanes<T>; ++bits) {
+      for (int lane = 0; lane < kLanes<T>; ++lane) of[bits][lane] = -(bits >> lane & 1);
+    }
+  }
+};
+
 // Zeroes lane i where bit first + i is clear.
 template <typename T>
-inline Vec<T> select_lanes(unsigned bits, int first, Vec<T> vector) {
+inline Vec<T> select_lanes(const uint16_t& bits, int first, Vec<T> vector) {
+  if constexpr (kLanes<T> > 8) {
 #ifdef __AVX512F__
-  if constexpr (sizeof(T) == 4) return _mm512_maskz_mov_ps(bits >> first, vector);
+    return _mm512_maskz_mov_ps(bits, vector);
 #endif
-  const Vec<T, Int<T>> own_bits = 1 << lane_numbers<T, Int<T>>();
-  return (own_bits & Int<T>(bits >> first)) == own_bits ? vector : Vec<T>{};
+  } else {
+    static constexpr LaneMasks<T> kMasks;
+    using Mask = Vec<T, Int<T>>;
+    const int byte = reinterpret_cast<const uint8_t*>(&bits)[first / 8];  // little-endian
+    return Vec<T>(Mask(vector) & load_as<Mask>(kMasks.of[(byte >> first % 8) % (1 << kLanes<T>)]));
+  }
 }
 
 // Adds `term` to lane i where bit first + i is set.
 template <typename T, typename V>
-inline V add_where(uint16_t bits, int first, V sum, V term) {
+inline V add_where(const uint16_t& bits, int first, V sum, V term) {
 #ifdef __AVX512F__
   if constexpr (std::is_same_v<V, Vec<float>>) {
     return _mm512_mask_add_ps(sum, bits, sum, term);
