@@ -31,6 +31,10 @@ def plain_results(model, *inputs):
 @pytest.mark.parametrize("name", ["fm", "nfm", "ffm"])
 def test_every_width(monkeypatch, instruction_set, dtype, slots, name):
     monkeypatch.setattr(cpu, "instruction_set", instruction_set)
+    assert_every_width(name, dtype, slots)
+
+
+def assert_every_width(name, dtype, slots):
     ids, values = ragged_batch(20, NINE, slots)
     for width in (1, 2, 3, 4, 8, 16, 21):
         options = {"batch_norm": False, "sparse": width % 3 > 0, "field_dropout": 0.2}

@@ -1,6 +1,6 @@
-// The CPU op's unchanged source as it is compiled for AVX512-BF16, with a plain loop in place of
-// each instruction, after the operations in Intel's manual. Any processor runs it. It takes
-// bfloat16 alone.
+// The CPU kernels' unchanged source as it is compiled for AVX-512, with a plain loop in place of
+// each instruction, after the operations in Intel's manual. Any processor runs it. With
+// IOFM_AVX512_BF16 it takes bfloat16 alone.
 
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
@@ -12,10 +12,13 @@
 
 #undef __SSE2__  // which would bring the real instructions
 #define __AVX512F__
-#define __AVX512BF16__
 #define IOFM_X86
-#define IOFM_AVX512_BF16
+#ifdef IOFM_AVX512_BF16
+#define __AVX512BF16__
 #define IOFM_ISA avx512_bf16
+#else
+#define IOFM_ISA avx512
+#endif
 #define __builtin_cpu_supports(feature) true
 #define EACH(count) for (int i = 0; i < count; ++i)
 
@@ -103,26 +106,37 @@ static __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
 }
 
 #include "cpu/loops.cpp"
+#include "cpu/sums/work.h"
 
 // What this build lacks.
-namespace iofm::cpu {
-#define NO_LOOPS(isa, T)                                              \
-  template <>                                                         \
-  Loops<T> loops<Isa::isa, T>() {                                     \
-    throw std::invalid_argument("the stand-in takes bfloat16 alone"); \
+#define NO_LOOPS(Kind, name, isa)                                      \
+  template <>                                                          \
+  Kind<float> name<Isa::isa, float>() {                                \
+    throw std::invalid_argument("the stand-in has no " #isa " loops"); \
+  }                                                                    \
+  template <>                                                          \
+  Kind<double> name<Isa::isa, double>() {                              \
+    throw std::invalid_argument("the stand-in has no " #isa " loops"); \
   }
-NO_LOOPS(baseline, float)
-NO_LOOPS(baseline, double)
-NO_LOOPS(avx2, float)
-NO_LOOPS(avx2, double)
-NO_LOOPS(avx512, float)
-NO_LOOPS(avx512, double)
+namespace iofm::cpu {
+NO_LOOPS(Loops, loops, baseline)
+NO_LOOPS(Loops, loops, avx2)
+NO_LOOPS(SumLoops, sum_loops, baseline)
+NO_LOOPS(SumLoops, sum_loops, avx2)
+#ifdef IOFM_AVX512_BF16
+NO_LOOPS(Loops, loops, avx512)
+#endif
 }  // namespace iofm::cpu
 
 #include "cpu/interaction.cpp"
 #include "cpu/module.cpp"
 
-void iofm::bind_optimizers(pybind11::module_&) {}
+#ifdef IOFM_AVX512_BF16
 void iofm::bind_sums(pybind11::module_&) {}
+#else
+#include "cpu/sums/loops.cpp"
+#include "cpu/sums/sums.cpp"
+#endif
+void iofm::bind_optimizers(pybind11::module_&) {}
 void iofm::entries::bind_parser(pybind11::module_&) {}
 void iofm::entries::bind_encoder(pybind11::module_&) {}

@@ -1,5 +1,6 @@
-"""The AVX512-BF16 loops on any processor, through avx512_stand_in.cpp."""
+"""The AVX-512 loops on any processor, through avx512_stand_in.cpp."""
 
+import functools
 import importlib.util
 import sysconfig
 from pathlib import Path
@@ -8,8 +9,9 @@ import pytest
 import torch
 from emulation import CSRC, FLAGS, cached, needs_emulator
 from matrix import CASES, Target, assert_accurate, inputs_on
+from test_model_kernels import assert_every_width
 
-from iofm_ext.ops import cpu
+from iofm_ext.ops import cpu, native
 from iofm_ext.ops.verify import INPUTS, Case, evaluate
 from iofm_ext.version import __version__
 
@@ -27,33 +29,55 @@ DENSE = {name: case for name, case in CASES.items() if not case.table_rows} | {
 }
 
 
-@pytest.fixture(scope="module")
-def stand_in():
+@functools.cache
+def stand_in(bfloat16):
+    name = "_iofm_stand_in" + "_bfloat16" * bfloat16
     pybind11 = pytest.importorskip("pybind11")
     includes = (CSRC, pybind11.get_include(), sysconfig.get_path("include"))
     command = ["g++", *FLAGS, "-shared", "-Wno-psabi", *(f"-I{folder}" for folder in includes)]
-    command += [f'-DIOFM_VERSION="{__version__}"', "-D_iofm_cpu=_iofm_stand_in", str(SOURCE)]
-    sources = [SOURCE, *sorted(CSRC.glob("*.h")), *sorted(CSRC.glob("cpu/*.*"))]
+    command += [f'-DIOFM_VERSION="{__version__}"', f"-D_iofm_cpu={name}", str(SOURCE)]
+    command += ["-DIOFM_AVX512_BF16"] * bfloat16
+    sources = [SOURCE, *sorted(CSRC.glob("*.h")), *sorted(CSRC.glob("cpu/**/*.*"))]
     key = repr(command).encode() + b"".join(path.read_bytes() for path in sources)
-    spec = importlib.util.spec_from_file_location("_iofm_stand_in", cached("op.so", key, command))
+    spec = importlib.util.spec_from_file_location(name, cached(f"{name}.so", key, command))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-@pytest.fixture(autouse=True)
-def routed(stand_in, monkeypatch):
-    monkeypatch.setattr(cpu, "_module", stand_in)
-    monkeypatch.setattr(cpu, "instruction_set", "avx512")
+@pytest.fixture
+def route(monkeypatch):
+    def route(bfloat16):
+        monkeypatch.setattr(cpu, "_module", stand_in(bfloat16))
+        monkeypatch.setattr(native, "load", lambda _: stand_in(bfloat16))
+        monkeypatch.setattr(cpu, "instruction_set", "avx512")
+
+    return route
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float32_outputs_and_gradients(route, name):
+    route(bfloat16=False)
+    assert_accurate(CPU, CASES[name], torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("slots", [(), (3,)], ids=["single", "multi-valued"])
+@pytest.mark.parametrize("name", ["fm", "nfm", "ffm"])
+def test_the_models_sums(route, name, slots, dtype):
+    route(bfloat16=False)
+    assert_every_width(name, dtype, slots)
 
 
 @pytest.mark.parametrize("name", DENSE)
-def test_outputs_and_gradients(name):
+def test_bfloat16_outputs_and_gradients(route, name):
+    route(bfloat16=True)
     assert_accurate(CPU, DENSE[name], torch.bfloat16)
 
 
 @pytest.mark.parametrize("name", INPUTS)
-def test_a_live_nan_reaches_the_score_and_the_gradients(name):
+def test_a_live_nan_reaches_the_score_and_the_gradients(route, name):
+    route(bfloat16=True)
     case = Case(3, 3, 64, 70)
     inputs = inputs_on(CPU, case, torch.bfloat16)
     inputs[name].view(-1)[0] = torch.nan
