@@ -101,12 +101,11 @@ def prepare(
     # Each raw block is let go as soon as it has been encoded.
     again = source.blocks(request) if blocks is None else (blocks.pop(0) for _ in held_out)
     train, held_rows = _encode(encoder, again, held_out, None if cache is None else RowCache(cache))
-    if valid is None:
-        return encoder, train, held_rows
-    valid_rows = encoder.encode(valid, labelled=True)
-    if not len(valid_rows):
+    if valid is not None and not len(held_rows := encoder.encode(valid, labelled=True)):
         raise ValueError("the validation data has no rows")
-    return encoder, train, valid_rows
+    if cache is not None and isinstance(encoder.features, TableFeatures):
+        encoder.features.forget_indexes()  # to make room for the model
+    return encoder, train, held_rows
 
 
 def _refuse_long_cells(source: Source, settings: EncodeSettings) -> None:

@@ -136,16 +136,17 @@ class Vocabulary:
         room = max(capacity - len(self.values), 0)
         self.values += new[:room]
         added, twins, self.twins = set(new[:room]), set(self.twins), []
-        self._forget()
+        self.forget_indexes()
         rare = list(filterfalse(added.__contains__, others))
         twins.update(
             key for key, id in zip(rare, self._alike(rare, decimal), strict=True) if id > 0
         )
         self.twins = sorted(twins - added, key=str)
-        self._forget()
+        self.forget_indexes()
         return len(new) <= room
 
-    def _forget(self) -> None:
+    def forget_indexes(self) -> None:
+        """They are built again when needed, and take more memory than the values do."""
         for derived in ("_ids", "_by_sense"):
             self.__dict__.pop(derived, None)
 
