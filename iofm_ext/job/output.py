@@ -103,24 +103,20 @@ def held_out_metrics(plan: Plan, scores: Floats, output: Output, split: Split) -
     return {name: value for name, value in found.items() if not math.isnan(value)}
 
 
-def _best_constant(plan: Plan, split: Split) -> float:
+def _best_constant(plan: Plan, mean_label: float) -> float:
     """As a raw score."""
-    mean = survey(split.rows, plan.task, "training").mean_label + split.encoder.label_origin
-    return (
-        float(torch.tensor(mean, dtype=torch.float64).logit(1e-6))
-        if plan.task == "binary"
-        else mean
-    )
+    mean = torch.tensor(mean_label, dtype=torch.float64)
+    return float(mean.logit(1e-6) if plan.task == "binary" else mean)
 
 
-def trust(plan: Plan, scores: Floats, output: Output, split: Split) -> float:
+def trust(plan: Plan, scores: Floats, output: Output, split: Split, mean_label: float) -> float:
     """The largest share of the scores' departure from the best constant that is safe to keep.
 
     Early stopping picks the luckiest check, and on few rows luck looks like signal. So the gain
     over the constant must exceed what labels without signal would give by chance.
     """
     labels, scores, weights = _validation(scores, split)
-    constant = _best_constant(plan, split)
+    constant = _best_constant(plan, mean_label)
     departures = scores * output.scale + output.shift - constant
     if plan.task == "binary":
         worth = 1 if plan.count_unit else rate_worth(split.rows)
@@ -143,9 +139,9 @@ def trust(plan: Plan, scores: Floats, output: Output, split: Split) -> float:
     return float(next(safe, _TRUSTS[-1]))
 
 
-def shrunk(plan: Plan, output: Output, split: Split, kept: float) -> Output:
+def shrunk(plan: Plan, output: Output, mean_label: float, kept: float) -> Output:
     """Rows keep their order."""
-    shift = kept * output.shift + (1 - kept) * _best_constant(plan, split)
+    shift = kept * output.shift + (1 - kept) * _best_constant(plan, mean_label)
     return replace(
         output, scale=kept * output.scale, shift=shift, unshrunk=(output.scale, output.shift)
     )
@@ -160,10 +156,9 @@ def level_bias(model: Model, rows: Source, rate: float) -> None:
         model.bias.detach().add_(shift_to_rate(*columns, rate))
 
 
-def fresh_shift(scores: Floats, output: Output, split: Split) -> float:
+def fresh_shift(scores: Floats, output: Output, split: Split, rate: float) -> float:
     """What rows that were held out at random need on top: a model is surer of its own rows."""
     labels, scores, weights = _validation(scores * output.scale + output.shift, split)
-    rate = survey(split.rows, "binary", "training").mean_label
     return shift_to_rate(labels, scores, weights, rate) if 0 < rate < 1 else 0.0
 
 

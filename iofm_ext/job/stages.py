@@ -66,7 +66,7 @@ def run(
     crosses = first.crosses(scores)
     if crosses and scores is not None and valid is not None:
         scores = crosses.blended(scores, valid)
-    output, kept = _corrected(job, first.output, scores)
+    output, kept = _corrected(job, first, scores)
     if scores is not None:
         history.final = held_out_metrics(plan, scores, output, job.split)
         if crosses:
@@ -85,7 +85,7 @@ def run(
         crosses = crosses and last.crosses(None, crosses)
     if kept < 1:
         first.say(f"validation shows little signal: scores keep {kept:.0%} of their spread")
-        output = shrunk(plan, output, last.split, kept)
+        output = shrunk(plan, output, last.mean_label, kept)
 
     # Keeping a share r of the negatives multiplies every row's odds by 1 / r.
     output = replace(output, shift=output.shift + output.fresh_shift + math.log(plan.negative_rate))
@@ -104,9 +104,10 @@ def _for_refit(plan: Plan, history: History, begun: dict[str, Any]) -> Plan:
     return replace(replace(plan, epochs=history.best.epoch), **begun)
 
 
-def _corrected(job: Job, output: Output, scores: Floats | None) -> tuple[Output, float]:
+def _corrected(job: Job, first: _Pass, scores: Floats | None) -> tuple[Output, float]:
     """From the held-out rows' scores: the line, and the share of its spread to keep."""
     plan, split, earlier = job.plan, job.split, job.continue_from
+    output, mean_label = first.output, first.mean_label
     if plan.calibrate and scores is not None:
         output = calibrated(scores, output, split)
     elif plan.calibrate and earlier:  # a trickle keeps the earlier line
@@ -114,11 +115,15 @@ def _corrected(job: Job, output: Output, scores: Floats | None) -> tuple[Output,
         output = replace(output, scale=earlier.output.scale, shift=shift)
     elif earlier:
         output = replace(output, fresh_shift=earlier.output.fresh_shift)
-    kept = trust(plan, scores, output, split) if plan.shrink and scores is not None else 1.0
+    kept = (
+        trust(plan, scores, output, split, mean_label)
+        if plan.shrink and scores is not None
+        else 1.0
+    )
     if earlier:  # more rows take no trust away, whatever a few held-out ones say
         return output, max(kept, earlier.output.kept)
     if _keeps_the_rate(plan) and scores is not None and plan.hold_out and not plan.time:
-        shift = fresh_shift(scores, shrunk(plan, output, split, kept), split)
+        shift = fresh_shift(scores, shrunk(plan, output, mean_label, kept), split, mean_label)
         output = replace(output, fresh_shift=shift)
     return output, kept
 
@@ -163,6 +168,11 @@ class _Pass:
             self._softmax = SampledSoftmax(self.model, split.encoder, rows, split.positives, plan)
         self._main = self._fitting(plan, self.model)
         self._fm = self._fitting(plan.fm, plan.fm.build(split.encoder)) if plan.fm else None
+
+    @property
+    def mean_label(self) -> float:
+        """Of the training rows, on the users' scale."""
+        return self._main.objective.seen.mean_label * self.output.scale + self.output.shift
 
     def train(
         self, file: Path | None, fm_file: Path | None, on_check: OnCheck | None = None
