@@ -104,7 +104,13 @@ def prepare(
     if valid is not None and not len(held_rows := encoder.encode(valid, labelled=True)):
         raise ValueError("the validation data has no rows")
     if cache is not None and isinstance(encoder.features, TableFeatures):
-        encoder.features.forget_indexes()  # to make room for the model
+        import pyarrow
+
+        # Room for the model. The values that were kept pin the memory of all that were counted.
+        state = encoder.state()
+        del encoder
+        pyarrow.default_memory_pool().release_unused()
+        return Encoder.from_state(*state), train, held_rows
     return encoder, train, held_rows
 
 

@@ -159,10 +159,6 @@ class TableFeatures:
                 "no column can be used: each is empty, ignored, or differs in every row"
             )
 
-    def forget_indexes(self) -> None:
-        for coder, part in self._parts:
-            coder.vocabularies[part].forget_indexes()
-
     def _index(self) -> None:
         coders = self.coders.values()
         self._parts = [(coder, part) for coder in coders for part in coder.vocabularies]

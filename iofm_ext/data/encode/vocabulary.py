@@ -136,17 +136,16 @@ class Vocabulary:
         room = max(capacity - len(self.values), 0)
         self.values += new[:room]
         added, twins, self.twins = set(new[:room]), set(self.twins), []
-        self.forget_indexes()
+        self._forget()
         rare = list(filterfalse(added.__contains__, others))
         twins.update(
             key for key, id in zip(rare, self._alike(rare, decimal), strict=True) if id > 0
         )
         self.twins = sorted(twins - added, key=str)
-        self.forget_indexes()
+        self._forget()
         return len(new) <= room
 
-    def forget_indexes(self) -> None:
-        """They are built again when needed, and take more memory than the values do."""
+    def _forget(self) -> None:
         for derived in ("_ids", "_by_sense"):
             self.__dict__.pop(derived, None)
 
