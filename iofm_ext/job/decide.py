@@ -98,7 +98,7 @@ def decide(
     suggested = (
         defaults.for_training_further(model, size, continue_from)
         if continue_from
-        else defaults.for_training(model, size)
+        else defaults.for_training(model, size, chosen.get("epochs"))
     )
     suggested |= begun.defaults("")
     plan = replace(draft, **{k: v for k, v in suggested.items() if k not in chosen})
@@ -268,10 +268,10 @@ def _measured(
 def _fm_plan(plan: Plan, chosen: dict[str, Any], size: defaults.Size, begun: Begun) -> Plan:
     """The FM trains as the model will, but for what `pretrain` itself sets."""
     own = plan.pretrain if isinstance(plan.pretrain, dict) else {}
+    given = layered(within(chosen, TrainSettings), within(own, ModelOptions, TrainSettings))
     options = layered(
-        defaults.for_training("fm", size) | begun.defaults("-fm"),
-        within(chosen, TrainSettings),
-        within(own, ModelOptions, TrainSettings),
+        defaults.for_training("fm", size, given.get("epochs")) | begun.defaults("-fm"),
+        given,
         {"model": "fm", "task": plan.task, "embed_dim": plan.embed_dim, "refit": plan.refit},
     )
     return Plan(**options)

@@ -109,8 +109,11 @@ def crosses(plan: Plan, size: Size, continued: TrainedModel | None) -> bool:
     )
 
 
-def for_training(model: Any, size: Size) -> dict[str, Any]:
-    """A model passes over those of the model options that it does not take."""
+def for_training(model: Any, size: Size, epochs: float | None = None) -> dict[str, Any]:
+    """A model passes over those of the model options that it does not take.
+
+    `epochs` are those that the user chose, if any.
+    """
     if size.task == "recommend":
         return {"model": model} | _for_recommending(size)
     rows, seen, deep = size.rows, size.observations, "hidden" in models.option_names(model)
@@ -145,7 +148,8 @@ def for_training(model: Any, size: Size) -> dict[str, Any]:
         "table_decay": 30 / max(seen, 300) if size.task == "regression" else decay,
         # On so few rows, I and O would otherwise grow to undo the tables' decay.
         "weight_decay": 0.01 if tiny else 0.0,
-        "average_epochs": min(1.0, 500 / steps),
+        # Over much of a short run, the average would lag behind weights that still improve.
+        "average_epochs": min(1.0, 500 / steps, (epochs or math.inf) / 5),
         "patience": min(max(250 / steps, 1 if rows > _BIG_LOG_ROWS else 2), 25),
         "epochs": most_epochs if size.validated else max(4, min(300 // steps, 100)),
     }

@@ -114,6 +114,11 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(flag, clicks, tmp_p
     assert (plan.fm or plan).table_decay == 0.01
 
 
+@pytest.mark.parametrize(("epochs", "window"), [(1, 0.2), (10, 1.0)])
+def test_a_short_run_averages_only_its_last_weights(epochs, window, clicks):
+    assert job.decide(clicks, {"label": "click", "epochs": epochs}).plan.average_epochs == window
+
+
 def test_a_checkpoint_of_format_one_resumes_or_is_left(tmp_path):
     checkpoint = Path(shutil.copy(OLD / "interrupted.checkpoint", tmp_path / "m.checkpoint"))
     flags = ["--embed-dim=2", "--attention-dim=2", "--rank=2", "--no-refit", "--no-shrink"]
