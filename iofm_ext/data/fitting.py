@@ -68,7 +68,7 @@ def prepare(
     blocks = list(source.blocks(request)) if cache is None else None
     encoder = encoder or _new_encoder(source, request, blocks, settings, table)
     if format1:
-        encoder.targets = Format1Targets(**asdict(replace(encoder.targets, origin=0.0)))
+        encoder.targets = Format1Targets(**asdict(encoder.targets))
     if growing and "time" in renamed:
         heads = blocks or source.blocks(replace(request, heads=True))
         encoder.targets.decide_time(samples_of(heads, encoder.columns)[1])

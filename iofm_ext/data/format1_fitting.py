@@ -14,7 +14,7 @@ from iofm_ext.data.cells.dates import is_date
 from iofm_ext.data.cells.inference import EPOCHS, INDEX_NAME, SERIAL_DAYS, Format, date_format
 from iofm_ext.data.cells.lists import Items, items_of
 from iofm_ext.data.cells.numbers import Normalised
-from iofm_ext.data.cells.sample import Sample
+from iofm_ext.data.cells.sample import Sample, samples_of
 from iofm_ext.data.encode.coders import Coder, DateCoder
 from iofm_ext.data.encode.format1 import was_lenient
 from iofm_ext.data.encode.quantities import NumberCoder
@@ -23,6 +23,7 @@ from iofm_ext.data.encode.targets import Targets, key_hashes
 from iofm_ext.data.encode.vocabulary import FEW_VALUES
 from iofm_ext.data.hold_out import FEWEST_HELD_OUT, HoldOut
 from iofm_ext.data.read.blocks import Block
+from iofm_ext.data.read.opening import partition_cells
 from iofm_ext.data.spelling import Key, has_digit, is_number, normalised
 
 _TIME_NAME = re.compile(r"time|date|stamp|epoch|created|updated|^ts$")
@@ -45,7 +46,16 @@ class Format1HoldOut(HoldOut):
 
 
 class Format1Targets(Targets):
-    """The class that sorts last is positive, and groups are normalised."""
+    """The first block sets the origin, the last class is positive, and groups are normalised."""
+
+    _began = False
+
+    def observe(self, block: Block) -> None:
+        super().observe(block)
+        if self.task == "regression" and not self._began:
+            self.origin, self._began = 0.0, True
+            mean, spread = (labels := self.labels(block)).mean(), max(labels.std(), 1e-3)
+            self.origin = float(mean.round()) if abs(mean) > 1000 * spread else 0.0
 
     def finish(self, positive: Any) -> None:
         last = max(self._class_keys(), key=lambda key: (isinstance(key, str), key), default=None)
@@ -62,7 +72,7 @@ class _NumberCoder(NumberCoder):
     def _choose_kind(self, bins: int) -> int:
         if self.kind == "bins" and self._needs_knots():
             self.kind = "knots"
-        elif self.kind == "number" and self._histogram.size_effect():
+        elif self.kind == "number" and self._histogram.size_effect().is_all:
             self.kind, counts = "bins", self.counts[""]
             counts.of = {key: n for key, n in counts.of.items() if isinstance(key, str)}
         return bins
@@ -81,18 +91,31 @@ class Format1Table(TableFeatures):
     }
 
     def decide(self, samples: dict[str, Sample], stated: dict[str, str]) -> None:
-        self._guesses, self._samples = True, samples
-        for name, sample in samples.items():
-            keys = [normalised(cell, sample.decimal) for cell in sample.cells]
-            kind, _, separator = (stated.get(name) or _kind(sample, keys)).partition(":")
-            format: Format = Normalised(whole=not any(isinstance(key, float) for key in keys))
-            if kind == "date":
-                format = date_format(sample)
-            elif kind == "multi":
-                separator = separator or max("|;, ", key="".join(sample.texts).__contains__)
-                format = Items(separator, Normalised("."))
-            if kind != "ignore":
-                self._add(name, kind, format, name not in stated)
+        """That is left to the first block in which a column has a value."""
+        self._guesses, self._stated = True, stated
+        self._order, self._samples = list(samples), dict[str, Sample]()
+
+    def observe(self, block: Block, training: np.ndarray, labels: np.ndarray) -> None:
+        closed = {*block.columns} - {*self._order} | {*self._samples}
+        closed |= partition_cells(block.place.origin).keys()
+        for name, sample in samples_of([block], closed)[0].items():
+            if name in self._stated or not sample.empty:
+                self._begin(name, sample)
+        self.coders = {name: self.coders[name] for name in self._order if name in self.coders}
+        super().observe(block, training, labels)
+
+    def _begin(self, name: str, sample: Sample) -> None:
+        self._samples[name] = sample
+        keys = [normalised(cell, sample.decimal) for cell in sample.cells]
+        kind, _, separator = (self._stated.get(name) or _kind(sample, keys)).partition(":")
+        format: Format = Normalised(whole=not any(isinstance(key, float) for key in keys))
+        if kind == "date":
+            format = date_format(sample)
+        elif kind == "multi":
+            separator = separator or max("|;, ", key="".join(sample.texts).__contains__)
+            format = Items(separator, Normalised("."))
+        if kind != "ignore":
+            self._add(name, kind, format, name not in self._stated)
 
     def finish(self) -> None:
         super().finish()
@@ -108,7 +131,7 @@ class Format1Table(TableFeatures):
 
 def _kind(sample: Sample, keys: list[Key]) -> str:
     texts = sample.texts
-    if sample.empty or INDEX_NAME.fullmatch(sample.name):
+    if INDEX_NAME.fullmatch(sample.name):
         return "ignore"
     bracketed = all(text[0] + text[-1] == "[]" for text in texts)
     if sample.lists or bracketed or sum("|" in text for text in texts) > 0.02 * len(texts):

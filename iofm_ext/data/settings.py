@@ -61,6 +61,7 @@ class EncodeSettings:
     time: str | None = None  # the column whose latest rows are held out
     user: str | None = None  # these two, in a log of positives
     item: str | None = None
+    single_ids: bool = False  # whether the default `min_count` is 1 in columns of ids
 
     def __post_init__(self) -> None:
         _check_choice("task", self.task, tuple(MONITORS))

@@ -238,9 +238,10 @@ def _encoded(
         observations *= rate_worth(split.rows)
 
     plan, size = _measured(plan, split, observations, split.encoder.field_dims)
-    free = "min_count" not in chosen and chosen.get("crosses", True) and not dataset.format1
-    if free and defaults.keeps_single_values(plan, size, split.encoder.field_dims):
-        plan = replace(plan, min_count=1)
+    expected = replace(plan, model=chosen.get("model") or defaults.model_name(size))
+    free = chosen.get("crosses", True) and not (dataset.earlier or dataset.format1)
+    if free and defaults.keeps_single_ids(expected, size, split.encoder.field_dims):
+        plan = replace(plan, single_ids=True)
         split = dataset.split(plan)
         plan, size = _measured(plan, split, observations, split.encoder.field_dims)
     apart = bool(plan.time) or plan.group in split.encoder.columns

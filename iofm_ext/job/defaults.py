@@ -58,7 +58,7 @@ def for_reading_format1(rows: int) -> dict[str, Any]:
     return {"hold_out": for_reading(None, rows, rows, None)["hold_out"], "min_count": None}
 
 
-def keeps_single_values(plan: Plan, size: Size, dims: list[int]) -> bool:
+def keeps_single_ids(plan: Plan, size: Size, dims: list[int]) -> bool:
     """Among many fields of ids, two rows that share a rare one tend to be alike, and the crosses
     weigh that rightly. Among few, one row for all the rare values learns more."""
     many_ids = sum(dim > _MANY_IDS for dim in dims) >= _MANY_FIELDS

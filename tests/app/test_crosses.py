@@ -157,6 +157,17 @@ def test_a_value_seen_once_has_an_id_among_many_fields_of_ids(fields, options, k
     assert (model.predictor_.encoder.encode(frame[:1]).ids[0, 0] > 0) == kept
 
 
+def test_new_numbers_still_find_bins_among_many_fields_of_ids():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.integers(300, size=(4000, 4))).map("v{}".format).rename(columns=str)
+    amount = frame["amount"] = np.minimum(random.zipf(1.25, 4000), 10**7)
+    logits = 0.4 * (np.log1p(amount) - 4) + 2 * (amount < 60) * (2 * (amount % 2) - 1)
+    model = Classifier(epochs=1, embed_dim=2).fit(frame, random.random(4000) < expit(logits))
+    encoder = model.predictor_.encoder
+    assert model.plan_.single_ids and encoder.fields[4].kind == "number"
+    assert encoder.encode(frame[:1].assign(amount=7_654_321)).ids[0, 4] > 0
+
+
 def test_the_cells_with_the_fewest_rows_are_forgotten_first(monkeypatch):
     monkeypatch.setattr(solving, "_MOST_CELLS", 3)
     ids = np.repeat(np.arange(4), [30, 2, 20, 2])[:, None]

@@ -68,8 +68,14 @@ class Coder:
             self.counts[""].add(self.format.keys(column), column.totals(training))
 
     def _min_count(self) -> int:
-        usual = self._settings.min_count or default_min_count(self._rows)
-        return int(self.facts.setdefault("min_count", usual))
+        if "min_count" not in self.facts:
+            single = self._settings.single_ids and self._holds_ids()
+            usual = 1 if single else default_min_count(self._rows)
+            self.facts["min_count"] = self._settings.min_count or usual
+        return int(self.facts["min_count"])
+
+    def _holds_ids(self) -> bool:
+        return self.kind == "category"
 
     def finish(self) -> None:
         """Choose the fields if they are not chosen yet; then give ids to the frequent values."""

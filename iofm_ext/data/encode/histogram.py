@@ -1,6 +1,7 @@
 """The distribution of a column of numbers, and how the label varies along it."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,12 +9,18 @@ _MOST_POINTS = 2**17
 _COARSE_POINTS = 2**13
 _CERTAIN = 3.5  # standard errors
 _OUTLIERS = 0.002
+_CLUSTERED = 0.1  # the share of a variance that lies between bins
 _FEWEST_FOR_A_RATIO = 20  # rows
 _FEWEST_BINS = 8  # in which a trend can be told from chance
 
 
 def default_bins(rows: float) -> int:
     return int(min(max(round(rows ** (1 / 3)), 4), 100))
+
+
+class SizeEffect(NamedTuple):
+    squares: float = 0.0  # of the label, that the numbers' size explains
+    is_all: bool = False  # whether their identity adds nothing
 
 
 class Histogram:
@@ -53,22 +60,32 @@ class Histogram:
         return np.unique(self.points[np.searchsorted(self.counts.cumsum(), ranks)]).tolist()  # type: ignore[no-any-return]
 
     def is_quantity(self) -> bool:
+        return self.size_effect().is_all and self.size_tells_most() and not self._is_ragged()
+
+    def size_tells_most(self) -> bool:
         """Ids given out in order can follow the label too, but their counts betray them."""
-        effect = self.size_effect()
-        return effect > 0 and effect > self._count_effect() and not self._is_ragged()
+        squares = self.size_effect().squares
+        return squares > 0 and squares > self._count_effect()
+
+    def has_rare_tails(self) -> bool:
+        """Whether the numbers that occur once keep to some bins, as a quantity's do."""
+        if (starts := self._bin_starts()) is None:
+            return False
+        singles, rows = np.add.reduceat([self.counts == 1, self.counts], starts, axis=1)
+        share = singles.sum() / rows.sum()
+        between = rows @ (singles / rows - share) ** 2
+        return bool(between > _CLUSTERED * rows.sum() * share * (1 - share))
 
     def _bin_starts(self) -> np.ndarray | None:
         bins = min(max(default_bins(self.counts.sum()), _FEWEST_BINS * 2), len(self.points) // 2)
         return None if bins < _FEWEST_BINS else np.append(0, _quantile_starts(self.counts, bins))
 
-    def size_effect(self) -> float:
-        """The label's squares that the numbers' size explains; 0 if their identity matters too.
-
-        An analysis of variance: the bins must differ, neighbouring bins must be alike, and the
-        numbers within a bin must not differ by much more than chance.
+    def size_effect(self) -> SizeEffect:
+        """An analysis of variance: the bins must differ, and neighbouring bins must be alike. The
+        effect is all if the numbers within a bin do not differ by much more than chance.
         """
         if (starts := self._bin_starts()) is None:
-            return 0
+            return SizeEffect()
         rows, sums, squares, explained = (
             np.add.reduceat(array, starts)
             for array in (
@@ -81,7 +98,7 @@ class Histogram:
         mean = sums.sum() / rows.sum()
         variance = squares.sum() / rows.sum() - mean**2
         if variance <= 0:
-            return 0
+            return SizeEffect()
         scores = (sums - mean * rows) / np.sqrt(variance * rows)
         between, trend = scores @ scores, scores[1:] @ scores[:-1]
         # By chance alone, each further number in a bin explains one row's share of its spread.
@@ -90,7 +107,7 @@ class Histogram:
         within = (explained - sums**2 / rows - chance).sum() / variance
         smooth = trend > max(_CERTAIN * math.sqrt(len(starts)), 0.3 * between)
         even = within < _CERTAIN * math.sqrt(2 * freedom.sum()) + 0.1 * between
-        return float(between * variance) if smooth and even else 0
+        return SizeEffect(float(between * variance), bool(even)) if smooth else SizeEffect()
 
     def _count_effect(self) -> float:
         """The squares that how often a number occurs explains, within the bins."""

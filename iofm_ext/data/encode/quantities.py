@@ -96,6 +96,11 @@ class NumberCoder(Coder):
             self.kind = "knots"
         return bins
 
+    def _holds_ids(self) -> bool:
+        """Otherwise rare numbers are needed to train the bins, in which new ones fall."""
+        ordered = self._histogram.size_tells_most() or self._histogram.has_rare_tails()
+        return self.kind == "number" and not ordered
+
     def _needs_knots(self) -> bool:
         """A small table cannot afford enough bins to follow a continuous column."""
         continuous = len(self._histogram.points) > max(self._rows / 10, _FEWEST_FOR_KNOTS)

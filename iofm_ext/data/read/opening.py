@@ -90,7 +90,7 @@ def _holds_data(path: str) -> bool:
     return not name.startswith(("_", ".")) and os.path.getsize(path) > 0
 
 
-def _partition(path: str) -> dict[str, str]:
+def partition_cells(path: str) -> dict[str, str]:
     """The cells that folders such as land=de give to every row below them."""
     folders = (name.partition("=") for name in os.path.dirname(path).split(os.sep))
     return {unquote(k): unquote(v).replace(_HIVE_NULL, "") for k, equals, v in folders if equals}
@@ -124,7 +124,7 @@ def _open_file(path: str, reading: Reading, varied: set[str], last: bool) -> Sou
 
     kinds = {"parquet": table_files.ParquetFile, "jsonl": table_files.JsonLinesFile}
     kind: Any = kinds.get(format, delimited.DelimitedFile)
-    return kind(file, reading, _partition(path), varied, last)
+    return kind(file, reading, partition_cells(path), varied, last)
 
 
 class Files(Source):
@@ -132,7 +132,7 @@ class Files(Source):
 
     def __init__(self, patterns: Sequence[Any], reading: Reading) -> None:
         paths = [path for pattern in patterns for path in _files_of(os.fspath(pattern))]
-        partitions = list(map(_partition, paths))
+        partitions = list(map(partition_cells, paths))
         varied = {
             k for cells in partitions for k in cells if partitions[0].get(k, cells[k]) != cells[k]
         }
