@@ -189,6 +189,9 @@ class EncodingOptions(Section):
         flags=("--column",),
     )
     min_count: int | None = option(None, _COUNT, "rarer categories share the unknown row", FIXED)
+    single_ids: bool = option(
+        False, SWITCH, "in columns of ids, the default min_count is 1", FIXED, by_data=True
+    )
     max_categories: int = option(500_000, _COUNT, "columns with more are hashed", FIXED)
     hash_buckets: int = option(65_536, _COUNT, "table rows for a hashed column", FIXED)
     bins: int | None = option(None, _COUNT, "the most bins for a column of numbers", FIXED)

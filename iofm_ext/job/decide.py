@@ -239,7 +239,7 @@ def _encoded(
 
     plan, size = _measured(plan, split, observations, split.encoder.field_dims)
     expected = replace(plan, model=chosen.get("model") or defaults.model_name(size))
-    free = chosen.get("crosses", True) and not (dataset.earlier or dataset.format1)
+    free = chosen.get("crosses", True) and not ("single_ids" in chosen or dataset.format1)
     if free and defaults.keeps_single_ids(expected, size, split.encoder.field_dims):
         plan = replace(plan, single_ids=True)
         split = dataset.split(plan)

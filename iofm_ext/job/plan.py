@@ -37,7 +37,6 @@ class Plan(RunOptions, RoleOptions, ReadingOptions, EncodingOptions, ModelOption
 
     fm: Plan | None = None  # of the FM that is trained first
     count_unit: float | None = None  # the weight of one row, if the weights count rows
-    single_ids: bool = False  # for the encoder, which keeps it
     observations: float = 0.0  # what the rows that are not held out are worth
     stated: Mapping[str, Any] = field(default_factory=dict)  # the options that the user gave
     unrecorded: frozenset[str] = frozenset()  # options whose values an older file did not hold
@@ -53,7 +52,7 @@ class Plan(RunOptions, RoleOptions, ReadingOptions, EncodingOptions, ModelOption
     @property
     def encode_settings(self) -> EncodeSettings:
         columns = self.values(RoleOptions) | self.values(EncodingOptions)
-        return EncodeSettings(task=self.task, single_ids=self.single_ids, **columns)
+        return EncodeSettings(task=self.task, **columns)
 
     def build(self, encoder: Encoder) -> models.Model:
         """The untrained model."""

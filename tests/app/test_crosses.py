@@ -147,7 +147,13 @@ def test_rare_numbers_follow_the_trend_of_the_others():
 
 @pytest.mark.parametrize(
     ("fields", "options", "kept"),
-    [(4, {}, True), (3, {}, False), (4, {"crosses": False}, False), (4, {"min_count": 2}, False)],
+    [
+        (4, {}, True),
+        (3, {}, False),
+        (4, {"crosses": False}, False),
+        (4, {"min_count": 2}, False),
+        (3, {"single_ids": True}, True),
+    ],
 )
 def test_a_value_seen_once_has_an_id_among_many_fields_of_ids(fields, options, kept):
     ids = np.random.default_rng(0).integers(300, size=(1000, fields))
