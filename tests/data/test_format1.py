@@ -11,7 +11,7 @@ import pytest
 import torch
 from data_helpers import write
 
-from iofm_ext.data import Encoder, migrate_encoder, prepare
+from iofm_ext.data import Encoder, EncodeSettings, migrate_encoder, prepare
 
 
 def opened(name):
@@ -42,3 +42,21 @@ def test_it_keeps_its_classes_and_its_merged_values_when_it_grows(tmp_path):
         encoder.field_dims
     )
     assert len(grown.encode_part({"code": ["007", "7", 7.0]})[0].ids[:, 0].unique()) == 1
+
+
+def test_rows_for_a_checkpoint_are_encoded_as_their_first_blocks_decided(tmp_path):
+    """The expected values are those of 0.1.0."""
+    files = [tmp_path / f"land={land}" / "rows.csv" for land in "ab"]
+    for later, file in enumerate(files):
+        file.parent.mkdir()
+        lines = (
+            f"{n % 3 if later else ''},{n / 7 if later else n % 5},{5e6 + 300 * (n + later)}"
+            for n in range(20)
+        )
+        file.write_text("\n".join(["late,drifts,label", *lines]))
+    encoder = prepare(files, EncodeSettings(task="regression"), hold_out=0, format1=True)[0]
+    assert [(field.name, field.kind, field.size) for field in encoder.fields] == [
+        ("late", "number", 4),
+        ("drifts", "bins", 5),
+    ]
+    assert encoder.label_origin == 5_002_850
