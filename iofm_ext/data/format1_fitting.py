@@ -96,9 +96,8 @@ class Format1Table(TableFeatures):
         self._order, self._samples = list(samples), dict[str, Sample]()
 
     def observe(self, block: Block, training: np.ndarray, labels: np.ndarray) -> None:
-        closed = {*block.columns} - {*self._order} | {*self._samples}
-        closed |= partition_cells(block.place.origin).keys()
-        for name, sample in samples_of([block], closed)[0].items():
+        waiting = set(self._order).difference(self._samples, partition_cells(block.place.origin))
+        for name, sample in samples_of([block], block.columns.keys() - waiting)[0].items():
             if name in self._stated or not sample.empty:
                 self._begin(name, sample)
         self.coders = {name: self.coders[name] for name in self._order if name in self.coders}

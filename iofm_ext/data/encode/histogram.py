@@ -19,8 +19,9 @@ def default_bins(rows: float) -> int:
 
 
 class SizeEffect(NamedTuple):
-    squares: float = 0.0  # of the label, that the numbers' size explains
-    is_all: bool = False  # whether their identity adds nothing
+    is_all: bool = False  # whether the numbers' identity adds nothing to their size
+    # Ids given out in order can follow the label too, but their counts betray them.
+    beats_counts: bool = False
 
 
 class Histogram:
@@ -60,12 +61,8 @@ class Histogram:
         return np.unique(self.points[np.searchsorted(self.counts.cumsum(), ranks)]).tolist()  # type: ignore[no-any-return]
 
     def is_quantity(self) -> bool:
-        return self.size_effect().is_all and self.size_tells_most() and not self._is_ragged()
-
-    def size_tells_most(self) -> bool:
-        """Ids given out in order can follow the label too, but their counts betray them."""
-        squares = self.size_effect().squares
-        return squares > 0 and squares > self._count_effect()
+        effect = self.size_effect()
+        return effect.is_all and effect.beats_counts and not self._is_ragged()
 
     def has_rare_tails(self) -> bool:
         """Whether the numbers that occur once keep to some bins, as a quantity's do."""
@@ -107,12 +104,13 @@ class Histogram:
         within = (explained - sums**2 / rows - chance).sum() / variance
         smooth = trend > max(_CERTAIN * math.sqrt(len(starts)), 0.3 * between)
         even = within < _CERTAIN * math.sqrt(2 * freedom.sum()) + 0.1 * between
-        return SizeEffect(float(between * variance), bool(even)) if smooth else SizeEffect()
+        if not smooth:
+            return SizeEffect()
+        return SizeEffect(bool(even), bool(between * variance > self._count_effect(starts)))
 
-    def _count_effect(self) -> float:
+    def _count_effect(self, starts: np.ndarray) -> float:
         """The squares that how often a number occurs explains, within the bins."""
-        starts, logs = self._bin_starts(), np.log(self.counts)
-        assert starts is not None
+        logs = np.log(self.counts)
         means = np.add.reduceat(self.counts * logs, starts) / np.add.reduceat(self.counts, starts)
         logs -= means.repeat(np.diff(starts, append=len(logs)))
         return float((logs @ self._label_sums) ** 2 / max(self.counts @ logs**2, 1))

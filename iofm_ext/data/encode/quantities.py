@@ -98,8 +98,9 @@ class NumberCoder(Coder):
 
     def _holds_ids(self) -> bool:
         """Otherwise rare numbers are needed to train the bins, in which new ones fall."""
-        ordered = self._histogram.size_tells_most() or self._histogram.has_rare_tails()
-        return self.kind == "number" and not ordered
+        if self.kind != "number":
+            return False
+        return not (self._histogram.size_effect().beats_counts or self._histogram.has_rare_tails())
 
     def _needs_knots(self) -> bool:
         """A small table cannot afford enough bins to follow a continuous column."""
