@@ -154,8 +154,15 @@ class Study:
         stage = _fm_stage(options)
         fm = None if stage is None else self._trained(data, _used(stage))
         start = time.process_time()
-        decided = job.decide(data.train, options, valid=data.validation, from_fm=fm)
-        predictor = Predictor.of(job.run(decided, checkpoint, resume=True))
+        decided = job.decide(
+            data.train,
+            options,
+            valid=data.validation,
+            from_fm=fm,
+            checkpoint=checkpoint,
+            resume=True,
+        )
+        predictor = Predictor.of(job.run(decided))
         seconds = time.process_time() - start
         if options["model"] == "fm":
             model_file.save(predictor, saved)

@@ -28,8 +28,10 @@ from iofm_ext.training.sources import read
 def measure(log: Path) -> dict[str, Any]:
     options = {"label": "0", "epochs": 1, "cache": True}
     began = time.perf_counter()
-    decided = job.decide(log, options, cache_folder=log.parent)
-    predictor = job.run(decided, log.with_name("checkpoint"))
+    decided = job.decide(
+        log, options, cache_folder=log.parent, checkpoint=log.with_name("checkpoint")
+    )
+    predictor = job.run(decided)
     job_seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     from_disk = predictor.history.checks[-1].seconds

@@ -36,10 +36,11 @@ def run(arguments: Namespace) -> None:
             valid=arguments.valid,
             items=arguments.items,
             cache_folder=folder,
-            resuming=checkpoint if arguments.resume else None,
+            checkpoint=checkpoint,
+            resume=arguments.resume,
             **models,
         )
-        trained = job.run(decided, checkpoint, arguments.resume, not arguments.quiet)
+        trained = job.run(decided, not arguments.quiet)
         if not distributed.is_writer():
             return
         if checkpoint:

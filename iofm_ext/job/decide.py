@@ -18,7 +18,7 @@ from iofm_ext.job.dataset import Dataset, Split
 from iofm_ext.job.log_dataset import LogDataset
 from iofm_ext.job.plan import KEYWORDS, Plan
 from iofm_ext.job.result import TrainedModel
-from iofm_ext.job.resuming import Begun
+from iofm_ext.job.resuming import Checkpoints
 from iofm_ext.job.weights import rate_worth, weigh
 from iofm_ext.ops.backends import resolve
 from iofm_ext.options import (
@@ -52,7 +52,7 @@ class Job:
     from_fm: TrainedModel | None
     continue_from: TrainedModel | None
     readers: Readers
-    begun: Begun
+    checkpoints: Checkpoints
 
 
 def decide(
@@ -65,26 +65,27 @@ def decide(
     continue_from: TrainedModel | None = None,
     cache_folder: PathLike | None = None,
     readers: Readers = Readers(),  # noqa: B008
-    resuming: PathLike | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
 ) -> Job:
     """Merge `options`, their preset, an earlier model and the defaults for `data` into a plan.
 
     `from_fm` is a trained FM to start from, and `continue_from` a model to train further; neither
     is changed. `readers` are those of any files that `data` no longer names, as an open source.
-    `items` is a table of the items to recommend, with their features. `resuming` is the checkpoint
-    of a run to continue, whose defaults then hold.
+    `items` is a table of the items to recommend, with their features. `checkpoint` is the stem
+    of the run's `checkpoint_files`; with `resume`, it goes on from them, with their defaults.
     """
     given, earlier = stated(options or {}), continue_from or from_fm
     chosen = _chosen(given, from_fm, continue_from)
     draft = _checked(Plan(**chosen, stated=given))  # before a big file is read
     readers &= Readers.of(data, valid, items) & (earlier.readers if earlier else Readers())
-    begun = Begun() if resuming is None else Begun.of(resuming)
+    checkpoints = Checkpoints.at(checkpoint, resume)
     opened = Dataset(
         open_source(data, reading=draft.reading),
         None if valid is None else open_source(valid, reading=draft.reading),
         earlier.encoder if earlier else None,
         cache_folder or tempfile.gettempdir(),
-        begun.format == 1,
+        checkpoints.format == 1,
     )
     dataset: Dataset | LogDataset = opened
     if draft.task == "recommend":
@@ -94,13 +95,12 @@ def decide(
     else:
         draft, split, size = _encoded(draft, chosen, opened, continue_from)
 
-    model = chosen.get("model") or defaults.model_name(size)
     suggested = (
-        defaults.for_training_further(model, size, continue_from)
+        defaults.for_training_further(draft.model, size, continue_from)
         if continue_from
-        else defaults.for_training(model, size, chosen.get("epochs"))
+        else defaults.for_training(draft.model, size, chosen.get("epochs"))
     )
-    suggested |= begun.defaults("")
+    suggested |= checkpoints.defaults("")
     plan = replace(draft, **{k: v for k, v in suggested.items() if k not in chosen})
     if (
         plan.calibrate
@@ -119,9 +119,9 @@ def decide(
         and chosen.get("crosses", defaults.crosses(plan, size, continue_from)),
     )
     if plan.pretrain is not False:
-        plan = replace(plan, fm=_fm_plan(plan, chosen, size, begun))
+        plan = replace(plan, fm=_fm_plan(plan, chosen, size, checkpoints))
     _warn_of_unused(plan)
-    return Job(plan, dataset, split, from_fm, continue_from, readers, begun)
+    return Job(plan, dataset, split, from_fm, continue_from, readers, checkpoints)
 
 
 def _chosen(
@@ -199,7 +199,7 @@ def _logged(
         raise ValueError("every training row has a weight of zero")
     observations = float(weights.sum() ** 2 / weights.square().sum())
     plan = plan if opened.valid is None else replace(plan, hold_out=0)
-    plan, size = _measured(plan, split, observations, split.encoder.field_dims[:-1])
+    plan, size = _measured(plan, chosen, split, observations)
     return plan, dataset, split, replace(size, apart=len(log.rows) > 1.02 * size.rows)
 
 
@@ -237,25 +237,25 @@ def _encoded(
     elif plan.task == "binary":
         observations *= rate_worth(split.rows)
 
-    plan, size = _measured(plan, split, observations, split.encoder.field_dims)
-    expected = replace(plan, model=chosen.get("model") or defaults.model_name(size))
+    plan, size = _measured(plan, chosen, split, observations)
     free = chosen.get("crosses", True) and not ("single_ids" in chosen or dataset.format1)
-    if free and defaults.keeps_single_ids(expected, size, split.encoder.field_dims):
+    if free and defaults.keeps_single_ids(plan, size, split.encoder.field_dims):
         plan = replace(plan, single_ids=True)
         split = dataset.split(plan)
-        plan, size = _measured(plan, split, observations, split.encoder.field_dims)
+        plan, size = _measured(plan, chosen, split, observations)
     apart = bool(plan.time) or plan.group in split.encoder.columns
     return plan, split, replace(size, apart=apart)
 
 
 def _measured(
-    plan: Plan, split: Split, observations: float, dims: list[int]
+    plan: Plan, chosen: dict[str, Any], split: Split, observations: float
 ) -> tuple[Plan, defaults.Size]:
-    """The plan with what the split has shown, and the size of fields with so many ids."""
+    """The plan with its model and with what the split has shown, and the split's size."""
     encoder, validated = split.encoder, split.valid is not None
     roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
     hold_out = plan.hold_out if validated else 0
     plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
+    dims = encoder.field_dims[:-1] if split.positives else encoder.field_dims  # less the history
     fields = len(dims)
     if encoder.fieldless:
         some = sample(split.rows, _SAMPLED_ROWS)
@@ -263,15 +263,17 @@ def _measured(
     size = defaults.Size(
         plan.task, len(split.rows), observations, fields, sum(dims), encoder.fieldless, validated
     )
-    return plan, size
+    return replace(plan, model=chosen.get("model") or defaults.model_name(size)), size
 
 
-def _fm_plan(plan: Plan, chosen: dict[str, Any], size: defaults.Size, begun: Begun) -> Plan:
+def _fm_plan(
+    plan: Plan, chosen: dict[str, Any], size: defaults.Size, checkpoints: Checkpoints
+) -> Plan:
     """The FM trains as the model will, but for what `pretrain` itself sets."""
     own = plan.pretrain if isinstance(plan.pretrain, dict) else {}
     given = layered(within(chosen, TrainSettings), within(own, ModelOptions, TrainSettings))
     options = layered(
-        defaults.for_training("fm", size, given.get("epochs")) | begun.defaults("-fm"),
+        defaults.for_training("fm", size, given.get("epochs")) | checkpoints.defaults("-fm"),
         given,
         {"model": "fm", "task": plan.task, "embed_dim": plan.embed_dim, "refit": plan.refit},
     )

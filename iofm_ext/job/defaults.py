@@ -115,7 +115,7 @@ def for_training(model: Any, size: Size, epochs: float | None = None) -> dict[st
     `epochs` are those that the user chose, if any.
     """
     if size.task == "recommend":
-        return {"model": model} | _for_recommending(size)
+        return _for_recommending(size)
     rows, seen, deep = size.rows, size.observations, "hidden" in models.option_names(model)
     batch_size = min(max(2 ** round(math.log2(2 * math.sqrt(rows))), 32), 4096)
     learning_rate = 0.003 if deep or rows > _BIG_LOG_ROWS else 0.01
@@ -137,7 +137,6 @@ def for_training(model: Any, size: Size, epochs: float | None = None) -> dict[st
     pairs_an_epoch = rows * size.fields ** (1 if size.fieldless else 2) / 2
     most_epochs = int(min(max(_PAIRS_IN_A_RUN / pairs_an_epoch, 12), max(100, 1000 / steps)))
     return {
-        "model": model,
         "refit": rows <= _REFIT_UP_TO_ROWS or size.apart,
         "pretrain": model == "fnn",
         "embed_dim": 8 if model == "ffm" else width,

@@ -1,4 +1,4 @@
-"""What an interrupted run's checkpoints say that it had decided."""
+"""A run's checkpoints, and what those of an interrupted one say that it had decided."""
 
 from __future__ import annotations
 
@@ -19,18 +19,24 @@ def checkpoint_files(stem: storage.PathLike) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Begun:
+class Checkpoints:
     """The release that began a run may have had other defaults than this one."""
 
+    files: dict[str, Path] = field(default_factory=dict)  # by stage
+    resume: bool = False
     identities: dict[str, dict[str, Any]] = field(default_factory=dict)  # by stage
     format: int = storage.FORMAT
 
     @classmethod
-    def of(cls, stem: storage.PathLike) -> Begun:
-        files = dict(zip(STAGES, checkpoint_files(stem), strict=True))
-        found = {stage: checkpoint.origin(file) for stage, file in files.items() if file.exists()}
+    def at(cls, stem: storage.PathLike | None, resume: bool) -> Checkpoints:
+        files = {} if stem is None else dict(zip(STAGES, checkpoint_files(stem), strict=True))
+        found = {
+            s: checkpoint.origin(file) for s, file in files.items() if resume and file.exists()
+        }
         oldest = min((format for _, format in found.values()), default=storage.FORMAT)
-        return cls({stage: identity for stage, (identity, _) in found.items()}, oldest)
+        return cls(
+            files, resume, {stage: identity for stage, (identity, _) in found.items()}, oldest
+        )
 
     def defaults(self, stage: str) -> dict[str, Any]:
         """The values of the options that follow the data."""

@@ -6,7 +6,6 @@ import math
 import sys
 import zlib
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from iofm_ext.job.dataset import Split
@@ -24,7 +23,6 @@ from iofm_ext.job.output import (
 )
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
-from iofm_ext.job.resuming import checkpoint_files
 from iofm_ext.models import Model
 from iofm_ext.training import History, distributed, predict_scores
 from iofm_ext.training.crosses.cells import Crosses
@@ -34,31 +32,24 @@ from iofm_ext.training.metrics import Floats
 from iofm_ext.training.objective import LogObjective, Objective
 from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import read
-from iofm_ext.training.storage import PathLike
 
 if TYPE_CHECKING:
     from iofm_ext.job.blending import Blending
 
 
-def run(
-    job: Job,
-    checkpoint: PathLike | None = None,
-    resume: bool = False,
-    progress: bool = False,
-    on_check: OnCheck | None = None,
-) -> TrainedModel:
+def run(job: Job, progress: bool = False, on_check: OnCheck | None = None) -> TrainedModel:
     """Train as the plan says. The checkpoints outlive the call: `checkpoint_files` names them.
 
     `on_check` sees the checks of the history that is returned, so not those of the FM or the refit.
     """
     progress = progress and distributed.is_writer()
-    files = [None] * 4 if checkpoint is None else checkpoint_files(checkpoint)
-    first = _Pass(job, job.plan, job.split, resume, progress)  # the last that can refuse the run
-    if not resume and distributed.is_writer():  # a later --resume must not find another run's
-        for file in filter(None, files):
+    checkpoints = job.checkpoints
+    first = _Pass(job, job.plan, job.split, progress)  # the last that can refuse the run
+    if not checkpoints.resume and distributed.is_writer():
+        for file in checkpoints.files.values():  # a later --resume must not find another run's
             file.unlink(missing_ok=True)
     first.say(job.split.encoder.schema())
-    history, fm_history = first.train(files[0], files[1], on_check)
+    history, fm_history = first.train("", on_check)
     plan, last = job.plan.describing(first.model), first
     scores, valid = None, job.split.valid
     if valid is not None and plan.task in ("binary", "regression"):
@@ -74,13 +65,13 @@ def run(
 
     if plan.refit and history.stopped not in ("diverged", "callback"):
         first.say("training again with the held-out rows, for as many epochs as were best")
-        again = _for_refit(plan, history, job.begun.defaults("-refit"))
+        again = _for_refit(plan, history, checkpoints.defaults("-refit"))
         if plan.fm and fm_history:
             again = replace(
-                again, fm=_for_refit(plan.fm, fm_history, job.begun.defaults("-refit-fm"))
+                again, fm=_for_refit(plan.fm, fm_history, checkpoints.defaults("-refit-fm"))
             )
-        last = _Pass(job, again, job.dataset.whole(plan), resume, progress)
-        last.train(files[2], files[3])
+        last = _Pass(job, again, job.dataset.whole(plan), progress)
+        last.train("-refit")
         output = replace(last.output, fresh_shift=output.fresh_shift)
         crosses = crosses and last.crosses(None, crosses)
     if kept < 1:
@@ -142,9 +133,8 @@ def _resampling_shift(plan: Plan, earlier: TrainedModel) -> float:
 class _Pass:
     """A plan's models on one split of the rows: built and checked at once, and trained later."""
 
-    def __init__(self, job: Job, plan: Plan, split: Split, resume: bool, progress: bool) -> None:
-        self.split, self._plan, self._resume, self._progress = split, plan, resume, progress
-        self._job = job
+    def __init__(self, job: Job, plan: Plan, split: Split, progress: bool) -> None:
+        self.split, self._plan, self._job, self._progress = split, plan, job, progress
         earlier, dims = job.continue_from or job.from_fm, split.encoder.field_dims
         self.output = label_scale(plan, split, earlier.output if earlier else None)
         self._start = _checksum(earlier.model) if earlier else None
@@ -174,12 +164,10 @@ class _Pass:
         """Of the training rows, on the users' scale."""
         return self._main.objective.seen.mean_label * self.output.scale + self.output.shift
 
-    def train(
-        self, file: Path | None, fm_file: Path | None, on_check: OnCheck | None = None
-    ) -> tuple[History, History | None]:
+    def train(self, stage: str, on_check: OnCheck | None = None) -> tuple[History, History | None]:
         fm_history = None
         if self._fm is not None:
-            fm_history = self._run("fm", self._fm, fm_file, None)
+            fm_history = self._run("fm", self._fm, f"{stage}-fm", None)
             self._start = _checksum(self._fm.model)
             self._level(self._fm)
             self.model.start_from(self._fm.model)
@@ -189,7 +177,7 @@ class _Pass:
             self._earlier_crosses = self._blending().reweighed(
                 crosses, earlier.observations, self.model
             )
-        history = self._run(self._plan.model_name, self._main, file, on_check)
+        history = self._run(self._plan.model_name, self._main, stage, on_check)
         self._level(self._main)
         return history, fm_history
 
@@ -237,16 +225,15 @@ class _Pass:
         valid = None if split.valid is None else as_trained(split.valid, plan, split, output)
         return Fitting(Objective(model, rows, valid, plan, held_by, output.scale))
 
-    def _run(
-        self, name: str, fitting: Fitting, file: Path | None, on_check: OnCheck | None
-    ) -> History:
+    def _run(self, name: str, fitting: Fitting, stage: str, on_check: OnCheck | None) -> History:
         size = sum(parameter.numel() for parameter in fitting.model.parameters())
         self.say(
             f"training {name} ({size:,} parameters) on {len(self.split.rows):,} rows, "
             f"with {len(self.split.valid or ()):,} for validation"
         )
         identity = {"the model to start from": self._start}
-        return fitting.run(file, self._resume, self._progress, identity, on_check)
+        file, resume = self._job.checkpoints.files.get(stage), self._job.checkpoints.resume
+        return fitting.run(file, resume, self._progress, identity, on_check)
 
     def _level(self, fitting: Fitting) -> None:
         if _keeps_the_rate(self._plan) and not self._earlier and fitting.model.bias.requires_grad:

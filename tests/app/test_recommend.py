@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -215,18 +216,19 @@ def test_a_seed_decides_the_run(name, sparse):
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    made, file = decided(PAST, **QUICK | {"epochs": 2}), tmp_path / "checkpoint"
+    options = QUICK | {"epochs": 2, "task": "recommend", "user": "user", "item": "item"}
+    made = partial(job.decide, PAST, options, checkpoint=tmp_path / "checkpoint")
     monkeypatch.setattr(Checkpoint, "is_due", lambda *_: True)
 
     def interrupt(check):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        job.run(made, file, on_check=interrupt)
+        job.run(made(), on_check=interrupt)
     checks = []
-    resumed = job.run(made, file, resume=True, on_check=checks.append)
+    resumed = job.run(made(resume=True), on_check=checks.append)
     assert [check.epoch for check in checks] == [2]
-    assert resumed.history.checks[-1].train_loss == job.run(made).history.checks[-1].train_loss
+    assert resumed.history.checks[-1].train_loss == job.run(made()).history.checks[-1].train_loss
 
 
 def test_a_newer_log_must_have_the_same_roles(saved):
