@@ -69,6 +69,8 @@ def prepare(
     encoder = encoder or _new_encoder(source, request, blocks, settings, table)
     if format1:
         encoder.targets = Format1Targets(**asdict(encoder.targets))
+        if isinstance(encoder.features, SparseFeatures):
+            encoder.features.guarded = False
     if growing and "time" in renamed:
         heads = blocks or source.blocks(replace(request, heads=True))
         encoder.targets.decide_time(samples_of(heads, encoder.columns)[1])

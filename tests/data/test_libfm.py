@@ -102,17 +102,37 @@ def test_libffm_with_missing_and_repeated_fields(file):
     encoder, rows = fitted(file("1 0:5:0.5 2:5:1 2:6:0.25\n0 2:6:1\n"))
     assert rows.widths == (1, 2)
     assert rows.ids.tolist() == [[1, 1, 2], [-1, 2, -1]]
-    assert rows.values.tolist() == [[0.5, 1, 0.25], [0, 1, 0]]
+    assert rows.values.tolist() == [[1, 1, 0.25], [0, 1, 0]]
     assert encoder.encode(file("0:9:1 1:5:1 7:5:1\n")).ids.tolist() == [[0, -1]]
     with pytest.raises(ValueError, match="this is libFM"):
         encoder.encode(file(CLEAN))
 
 
-def test_large_values_are_scaled_and_survive_saving(file):
-    path = file("1 0:2000 1:0.5\n0 0:-4000 1:0.25\n")
+def test_values_are_scaled_and_survive_saving(file):
+    path = file("1 0:2000 1:0.002\n0 0:-4000 1:0.0005\n")
     encoder, rows = fitted(path)
-    assert rows.values.tolist() == [pytest.approx([0.5, 0.5]), pytest.approx([-1, 0.25])]
+    assert rows.values.tolist() == [pytest.approx([0.5, 1]), pytest.approx([-1, 0.25])]
     assert_same_rows(Encoder.from_state(*encoder.state()).encode(path, labelled=True), rows)
+
+
+@pytest.mark.parametrize("at", [0, 500, 999])
+def test_an_outlier_leaves_the_other_values_their_size(at):
+    values = np.random.default_rng(0).normal(size=(1000, 1))
+    values[at] = 1e9
+    scaled = fitted(open_source(scipy.sparse.csr_array(values), np.arange(1000) % 2))[1].values
+    assert scaled[at] == 16 and 0.2 < scaled.abs().median() < 0.5
+
+
+def test_a_row_of_a_sparse_array_is_one_row():
+    matrix = scipy.sparse.csr_array(np.eye(3))
+    encoder, rows = fitted(open_source(matrix, [0, 1, 0]))
+    assert encoder.encode(matrix[1]).ids.tolist() == rows.ids[1:2].tolist()
+
+
+def test_a_new_feature_is_not_taken_for_a_known_one(file):
+    encoder, _ = fitted(file("1 0:1 5:0.5\n0 1:1 5:1\n"))
+    rows = encoder.encode(file("0:1 9:1\n0:1 3:1 5:1\n3:1 5:1\n"))
+    assert rows.ids.tolist() == [[1, -1], [1, 1], [0, 1]]
 
 
 def test_qid_gives_groups(file):

@@ -17,6 +17,8 @@ from iofm_ext.ops.native import load
 
 _PER_FIELD = MAX_INDEX + 1  # a libffm feature's key is its field and its index in one int64
 _SPARE_FIELDS = 1.25  # index ranges count as fields if the fullest row fills nearly all of them
+_USUAL_SPREAD = 4  # times a feature's geometric mean: its unit, unless no value is as large
+_LARGEST_VALUE = 16  # in that unit
 _ARRAYS = ("keys", "field_of", "id_of", "scales", "field_numbers")
 
 
@@ -28,7 +30,8 @@ class _Tally(NamedTuple):
     first: np.ndarray  # its lowest and highest position in a row; once there are fields, its field
     last: np.ndarray
     reach: np.ndarray  # 1 more than the highest index, up to its own, that shares a row with it
-    largest: np.ndarray  # absolute value
+    largest: np.ndarray  # of its absolute values
+    mean_log: np.ndarray
 
 
 class SparseFeatures:
@@ -47,6 +50,8 @@ class SparseFeatures:
         self.has_values: bool = header.get("has_values", False)
         self.multi_valued: bool = header.get("multi_valued", False)
         self.width: int | None = header.get("width")  # of the matrix that it was trained on
+        # Format 1 scales by the largest value, clips none, and gives every unseen index a field.
+        self.guarded: bool = header.get("guarded", not state)
         empty = np.empty(0, np.int64)
         arrays = [state[1][name] if state else empty for name in _ARRAYS]
         self.keys, self.field_of, self.id_of, self.scales, self.field_numbers = arrays
@@ -61,7 +66,7 @@ class SparseFeatures:
         return self.layout == "none"
 
     def state(self) -> State:
-        names = ("layout", "has_values", "multi_valued", "width")
+        names = ("layout", "has_values", "multi_valued", "width", "guarded")
         header = {name: getattr(self, name) for name in names}
         return header, {name: getattr(self, name) for name in _ARRAYS}
 
@@ -130,11 +135,18 @@ class SparseFeatures:
 
         at = places + new.cumsum() - new
         due = (self.id_of[at] == UNKNOWN) & (tally.counts >= (self._settings.min_count or 1))
-        self.scales[at[due]] = 1 / np.maximum(tally.largest[due], 1)
+        self.scales[at[due]] = 1 / self._units(tally)[due]
         at = at[due][np.argsort(self.field_of[at[due]], kind="stable")]
         counts = np.bincount(self.field_of[at], minlength=len(self.field_numbers))
         self.id_of[at] = self._sizes()[self.field_of[at]] + positions_within(counts)
         self._index()
+
+    def _units(self, tally: _Tally) -> np.ndarray:
+        """By the largest value alone, one outlier would shrink all the others to nothing."""
+        if not self.guarded:
+            return np.maximum(tally.largest, 1)
+        units = np.minimum(tally.largest, _USUAL_SPREAD * np.exp(tally.mean_log, dtype=np.float64))
+        return np.where(units < np.finfo(np.float32).tiny, 1, units)
 
     def _lay_out(self, tally: _Tally) -> None:
         if not len(keys := tally.keys):
@@ -165,15 +177,28 @@ class SparseFeatures:
         kind = "no fields" if self.fieldless else f"by {self.layout}"
         sizes = self._sizes().tolist()
         self.fields = [Field(name, None, kind, n) for name, n in zip(names, sizes, strict=True)]
-        self._scaled = bool((self.scales != 1).any())
-        vars(self).pop("_lookup", None)
+        self.scaled = bool((self.scales != 1).any())
+        for derived in ("_lookup", "takes_unseen"):
+            vars(self).pop(derived, None)
         # Each feature's place in the table, by field and id as in a model's. Id 0 has none.
         self._offsets = np.cumsum([0, *sizes])
         self._places = np.zeros(sum(sizes) + 1, np.int32)
         self._places[self._offsets[self.field_of] + self.id_of] = np.arange(len(self.keys))
 
-    def _locate(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
-        """Each entry's field (-1 if the model lacks it) and its id."""
+    @property
+    def value_bound(self) -> float:
+        return _LARGEST_VALUE if self.guarded else float(np.finfo(np.float32).max)
+
+    @cached_property
+    def takes_unseen(self) -> np.ndarray:
+        """For each field. In one of a single feature, a new one would be taken for that."""
+        return np.bincount(self.field_of) > 1
+
+    def _locate(self, entries: Entries, strict: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Each entry's field (-1 if the model lacks it) and its id.
+
+        If `strict`, an unseen index gets no field that its row fills already.
+        """
         fields, ids = self._lookup.find(entries.indexes, entries.fields)
         if self.fieldless:
             return np.zeros_like(fields), ids
@@ -185,17 +210,22 @@ class SparseFeatures:
         elif unseen.any():
             below = np.searchsorted(self.keys, entries.indexes[unseen]) - 1
             fields[unseen] = self.field_of[np.maximum(below, 0)]
-            _fill_free_fields(fields, unseen, entries.lengths, len(self.fields))
+            free = _fill_free_fields(fields, unseen, entries.lengths, len(self.fields))
+            if strict:
+                found = fields[unseen]
+                fields[unseen] = np.where(free & self.takes_unseen[found], found, -1)
         return fields, ids
 
     def encode(self, block: Block) -> Slots:
         entries = self._entries(block)
-        fields, ids = self._locate(entries)
+        fields, ids = self._locate(entries, self.guarded)
         values = entries.values
-        if self._scaled:  # an unknown feature's scale is unknown too
+        if self.scaled:  # an unknown feature's scale is unknown too
             values = np.ones(len(ids), np.float32) if values is None else values
             scales = self.scales[self._places[self._offsets[fields] + ids]]
-            values = np.where(ids == UNKNOWN, values.clip(-1, 1), values * scales)
+            with np.errstate(over="ignore"):
+                known = (values * scales).clip(-self.value_bound, self.value_bound)
+            values = np.where(ids == UNKNOWN, values.clip(-1, 1), known)
         fill_slots = load("_iofm_cpu").fill_slots
         ids, values, widths = fill_slots(entries.lengths, fields, ids, values, len(self.fields))
         return ids, values, tuple(widths)
@@ -212,7 +242,7 @@ class SparseFeatures:
             {
                 "field": int(number),
                 "indexes": (self.keys[self._by_id(field)] & MAX_INDEX).tolist(),
-                "scales": self.scales[self._by_id(field)].tolist() if self._scaled else None,
+                "scales": self.scales[self._by_id(field)].tolist() if self.scaled else None,
                 "rare": (
                     self.keys[(self.field_of == field) & (self.id_of == UNKNOWN)] & MAX_INDEX
                 ).tolist(),
@@ -221,15 +251,18 @@ class SparseFeatures:
         ]
         rules = [
             "The feature indexes[i] of a field has the id i + 1; any other has the id 0.",
-            "Its value is multiplied by scales[i], if there are scales; then an unknown feature's "
-            "value is clipped to [-1, 1].",
+            "Its value is multiplied by scales[i], if there are scales, and clipped to "
+            "[-value_bound, value_bound]; an unknown feature's value is then clipped to [-1, 1].",
             "In libFM rows, indexes that no field has among its indexes or as rare go, in order, "
             "to the fields that the row's other indexes leave empty, if those are as many. Else "
             "each goes to the field of the nearest lower index that has one, or of the lowest.",
+            "If guarded, such an index is then left out where the row's other indexes fill that "
+            "field, or where the field has only one index, counting the rare ones.",
             "Slots without a feature have the id -1.",
         ]
         form = "libffm" if self.layout == "libffm" else "libfm"
-        return {"input": form, "rules": rules, "fields": fields}
+        bounds = {"guarded": self.guarded, "value_bound": self.value_bound}
+        return {"input": form, "rules": rules, **bounds, "fields": fields}
 
 
 def _inferred_fields(tally: _Tally, lengths: set[int]) -> tuple[str, np.ndarray]:
@@ -251,13 +284,15 @@ def _inferred_fields(tally: _Tally, lengths: set[int]) -> tuple[str, np.ndarray]
 
 def _fill_free_fields(
     fields: np.ndarray, unseen: np.ndarray, lengths: np.ndarray, count: int
-) -> None:
+) -> np.ndarray:
     """Where a row has as many unseen features as empty fields, give it those, in order.
 
     That places a new index wherever it was numbered. Others stay with the nearest lower index.
+    Returns whether each unseen feature's field was empty.
     """
     rows = np.repeat(np.arange(len(lengths)), lengths)
     free = np.ones((len(lengths), count), bool)
     free[rows[~unseen], fields[~unseen]] = False
     fits = free.sum(1) == np.bincount(rows[unseen], minlength=len(lengths))
     fields[unseen & fits[rows]] = np.nonzero(free[fits])[1]
+    return free[rows[unseen], fields[unseen]]

@@ -177,7 +177,7 @@ class SparseMatrix(Source):
     """A SciPy sparse matrix, read as libFM rows."""
 
     def __init__(self, matrix: Any) -> None:
-        self._matrix = matrix.tocsr()
+        self._matrix = matrix = (matrix.reshape(1, -1) if matrix.ndim == 1 else matrix).tocsr()
         if matrix.shape[1] > MAX_INDEX + 1:
             raise ValueError(f"a sparse matrix may have at most {MAX_INDEX + 1:,} columns")
 

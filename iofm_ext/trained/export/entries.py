@@ -23,11 +23,12 @@ def embedded(
     place = graph.lookup(keys, places, len(places))
     ids = graph.constant(np.pad(features.id_of, (0, 1)), np.int64).take(place)
     given = indexes >= 0
-    if (features.scales != 1).any():
+    if features.scaled:
         scales = graph.constant(
             np.pad(features.scales, (0, 1), constant_values=1), np.float32
         ).take(place)
-        values = (values * scales).where(ids > 0, values.op("Clip", -1, 1))
+        known = (values * scales).op("Clip", -features.value_bound, features.value_bound)
+        values = known.where(ids > 0, values.op("Clip", -1, 1))
     values = values.where(given, 0)
     if features.fieldless:
         embeddings = [graph.constant(table).take(ids) * values.unsqueeze(2) for table in tables]
@@ -62,4 +63,8 @@ def _inferred(features: SparseFeatures, indexes: Value, unseen: Value, given: Va
     nth_free, nth_unseen = (x.to(np.int64).op("CumSum", 1) for x in (free, unseen))
     fits = nth_free.take(-1, 1).equals(unseen.to(np.int64).sum(1, keep=True))
     filled = (nth_free < nth_unseen.unsqueeze(1)).to(np.int64).sum(1)
-    return filled.where(unseen & fits, nearest)
+    fields = filled.where(unseen & fits, nearest)
+    if not features.guarded:
+        return fields
+    room = free.to(np.float32) * features.takes_unseen[:, None].astype(np.float32)
+    return fields.unless(unseen & (_one_hot(fields, count) * room).sum(1).equals(0), -1)
