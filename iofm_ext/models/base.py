@@ -76,6 +76,7 @@ class Model(nn.Module):
         if table_of is not None:
             self._options["table_of"] = list(map(int, table_of))
         self.bias = nn.Parameter(torch.zeros(1))
+        self.register_load_state_dict_post_hook(_restore_fields)
 
     def forward(
         self, ids: Tensor, values: Tensor | None = None, *, shared_fields: Sequence[int] = ()
@@ -252,3 +253,7 @@ class DeepOnly(Model):
 
     def _terms(self, features: Features) -> Terms:
         return super()._terms(features)._replace(deep=self.mlp(self._mlp_inputs(features)))
+
+
+def _restore_fields(model: Model, _: object) -> None:
+    model.fields.restore(model.bias.device)

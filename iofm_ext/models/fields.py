@@ -192,10 +192,20 @@ class Fields(nn.Module):
         self.own_dims = [size * (owners[field] == field) for field, size in enumerate(field_dims)]
         self.table_size, firsts = sum(self.own_dims), [0, *accumulate(self.own_dims)]
         self.spans = [(firsts[owner], size) for owner, size in zip(owners, field_dims, strict=True)]
-        dims, ends = torch.tensor(field_dims), torch.tensor(self.own_dims).cumsum(0)[owners]
-        self.register_buffer("dims", dims, persistent=False)
-        self.register_buffer("offsets", ends - dims, persistent=False)
-        self.register_buffer("last_rows", ends - 1, persistent=False)
+        for name, bounds in self._bounds().items():
+            self.register_buffer(name, bounds, persistent=False)
+
+    def _bounds(self, device: torch.device | None = None) -> dict[str, Tensor]:
+        offsets, dims = (
+            torch.tensor(part, device=device) for part in zip(*self.spans, strict=True)
+        )
+        return {"dims": dims, "offsets": offsets, "last_rows": offsets + dims - 1}
+
+    def restore(self, device: torch.device) -> None:
+        """No state dict holds the buffers, so a model that was built on "meta" lacks them."""
+        for name, bounds in self._bounds(device).items():
+            held = self.get_buffer(name)  # whose address a CUDA graph may have
+            setattr(self, name, held.copy_(bounds) if held.device == device else bounds)
 
     def unchecked_rows(self, ids: Tensor) -> Tensor:
         first, last = self.offsets, self.last_rows

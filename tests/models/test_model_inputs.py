@@ -210,3 +210,15 @@ def test_equal_ids_with_other_values_or_absences_are_not_shared():
         expected = model(*inputs)
         with torch.no_grad():
             assert_close(model(*inputs), expected)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_model_that_was_built_on_meta_loads_a_state_dict(assign):
+    dims, ids = [9, 5, 7], torch.tensor([[8, 4, 6], [0, -1, 3]])
+    model = IOFM(dims, init_std=1)
+    with torch.device("meta"):
+        other = IOFM(dims)
+    (other if assign else other.to_empty(device="cpu")).load_state_dict(
+        model.state_dict(), assign=assign
+    )
+    assert torch.equal(other(ids), model(ids))
