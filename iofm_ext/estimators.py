@@ -18,6 +18,7 @@ from sklearn.utils.validation import column_or_1d
 
 from iofm_ext import job
 from iofm_ext.data import Reading, UnknownTally, open_source
+from iofm_ext.data.log import as_integers
 from iofm_ext.data.read.frames import as_series
 from iofm_ext.models import Model
 from iofm_ext.options import OPTIONS, ReadingOptions, RoleOptions, declared_in
@@ -346,7 +347,7 @@ class Recommender(Estimator):
         parts = list(predictor.recommend(users, top, include_seen, allowed, None, shortlist))
         columns = list(map(np.concatenate, zip(*parts, strict=True))) or [np.empty(0)] * len(names)
         if all(issubclass(kind, Integral) for kind in set(map(type, columns[0]))):
-            columns[0] = np.array(columns[0].tolist())
+            columns[0] = as_integers(columns[0].tolist())
         return dict(zip(names, columns, strict=True))
 
     def evaluate(  # type: ignore[override]

@@ -4,7 +4,9 @@ The fields are the user, the item, the log's other columns, the items' columns a
 """
 
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ from iofm_ext.data.settings import EncodeSettings
 from iofm_ext.data.spelling import MISSING
 
 HISTORY = "(history)"
-_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,19}", re.ASCII)
 
 
 class Log(NamedTuple):
@@ -85,6 +87,7 @@ def read_log(
     times = np.concatenate([_times(encoder, b) if timed else np.zeros(b.size) for b in blocks])
 
     features = _item_rows(encoder, described, known)
+    _warn_of_undescribed(encoder, rows, features)
     starts = np.zeros(encoder.field_dims[USER] + 1, np.int64)
     integers = _are_integers(encoder, blocks)
     if known is None:
@@ -161,7 +164,7 @@ def _new_encoder(blocks: list[Block], described: list[Block], settings: EncodeSe
     table, targets = TableFeatures(settings), Targets(settings.task)
     table.decide(samples, stated | {HISTORY: f"history:{item}"})
     for name in (user, item):
-        table.coders[name].facts["min_count"] = 1
+        table.coders[name].facts |= {"min_count": 1, "exact": True}
     targets.decide(roles)
     return Encoder(settings, table, targets, list(first.layout), first.named, [*features, HISTORY])
 
@@ -169,13 +172,22 @@ def _new_encoder(blocks: list[Block], described: list[Block], settings: EncodeSe
 def _fit(encoder: Encoder, blocks: list[Block], described: list[Block]) -> None:
     coders = _coders(encoder)
     ids = list(coders)[: ITEM + 1]
-    for block in (*blocks, *described):
+
+    def observe(block: Block, names: Iterable[str]) -> None:
         ones = np.ones(block.size)
-        for name in coders.keys() & block.columns.keys():
+        for name in coders.keys() & block.columns.keys() & set(names):
             column = block.columns[name]
             if name in ids and MISSING in (keys := coders[name].format.keys(column)):
                 raise column.error(keys.index(MISSING), None)
             coders[name].observe(column, ones, ones)
+
+    for block in blocks:
+        observe(block, coders)
+    for block in described:
+        observe(block, coders.keys() - ids)
+    encoder.features.finish()
+    for block in described:  # only now, so that a retyped table finds the log's items
+        observe(block, ids)
     encoder.features.finish()
     for name in ids:
         if coders[name].vocabularies[""].buckets:
@@ -217,6 +229,26 @@ def _item_rows(encoder: Encoder, described: list[Block], known: Catalogue | None
     latest = np.zeros(size, np.int64)
     np.maximum.at(latest, rows.ids[:, ITEM].numpy(), np.arange(len(rows)))
     return rows.take(torch.from_numpy(latest))
+
+
+def _warn_of_undescribed(encoder: Encoder, rows: Rows, features: Rows) -> None:
+    logged = rows.ids[:, ITEM].unique()
+    bare = logged[(features.ids[logged] != ABSENT).sum(1) == 1]
+    if len(bare) and len(item_fields(encoder)) > 1:
+        warnings.warn(
+            f"{len(bare):,} of the log's {len(logged):,} items have no features, such as "
+            f"{encoder.feature_name(ITEM, int(bare[0]))!r}: only the table of items gives those",
+            stacklevel=3,
+        )
+
+
+def as_integers(ids: Sequence[Any]) -> np.ndarray:
+    """NumPy alone makes floats of hashes on both sides of 2^63."""
+    numbers = list(map(int, ids))
+    for kind in (np.int64, np.uint64):
+        with suppress(OverflowError):
+            return np.array(numbers, kind)
+    return np.array(numbers, object)
 
 
 def cells_by_row(column: Column) -> list[Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from iofm_ext.data import Rows, UnknownTally, open_source
 from iofm_ext.data.catalogue import ITEM, USER
-from iofm_ext.data.log import cells_by_row, item_names, read_wanted
+from iofm_ext.data.log import as_integers, cells_by_row, item_names, read_wanted
 from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.models import Terms
@@ -47,8 +47,9 @@ class RecommendingPredictor(Predictor):
 
     @cached_property
     def _item_names(self) -> np.ndarray:
-        names = np.array(["0", *item_names(self.encoder)], object)
-        return names.astype(np.int64) if self._index.sides.catalogue.integer_ids else names
+        names = ["0", *item_names(self.encoder)]
+        integers = self._index.sides.catalogue.integer_ids
+        return as_integers(names) if integers else np.array(names, object)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "_index"}

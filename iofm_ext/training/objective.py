@@ -63,6 +63,7 @@ class LogObjective(Objective):
     ) -> None:
         self._softmax = softmax
         super().__init__(softmax.model, softmax.rows, valid, settings, held_by)
+        self.checksums["item features and histories"] = softmax.catalogue.checksum
 
     def step(self, optimizer: Updater) -> Step:
         return _SoftmaxStep(self._softmax, optimizer, self.settings, self.batch_weight)

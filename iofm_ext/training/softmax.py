@@ -56,7 +56,7 @@ class SampledSoftmax:
         settings: TrainSettings,
     ) -> None:
         device, catalogue = choose_device(settings.device), positives.catalogue
-        self.model, self.rows, self._settings = model, rows, settings
+        self.model, self.rows, self.catalogue, self._settings = model, rows, catalogue, settings
         self._sides = sides = Sides(model, encoder, catalogue, settings.history_length, device)
         self.validation = TopValidation(positives.lists, sides) if positives.lists else None
         self._contexts = sides.bags(rows, sides.query_fields)

@@ -242,7 +242,8 @@ def test_a_newer_log_must_have_the_same_roles(saved):
 def test_a_newer_log_trains_further(saved, sparse):
     newer = pd.concat([LATER, plays(range(100, 108), start=20)])
     newer.loc[newer["time"] == 29, "item"] = 900
-    model = iofm_ext.load(saved).set_params(epochs=2, sparse=sparse).partial_fit(newer)
+    with pytest.warns(UserWarning, match="no features, such as '900'"):
+        model = iofm_ext.load(saved).set_params(epochs=2, sparse=sparse).partial_fit(newer)
     found = best(model, range(108), top=4)
     assert (found["item"] % 4 == found["user"] % 4).mean() > 0.9
     assert not pairs(found) & (pairs(PAST) | pairs(newer))
@@ -301,7 +302,9 @@ def test_the_commands_agree_with_python(model, saved, tmp_path):
 
 
 def test_an_item_that_the_table_lacks_has_no_features():
-    assert len(best(Recommender(**BRIEF).fit(PAST, items=ITEMS[40:]), "new", top=999)) == 84
+    with pytest.warns(UserWarning, match="40 of the log's 80 items have no features"):
+        model = Recommender(**BRIEF).fit(PAST.merge(ITEMS), items=ITEMS[40:])
+    assert len(catalogue_of(model)) == 84
 
 
 @pytest.mark.parametrize(
@@ -345,3 +348,44 @@ def test_bad_use_is_refused(saved, tmp_path):
     assert "cannot be exported" in refusal("export", saved, "--out", tmp_path / "graph")
     with pytest.raises(ValueError, match=r"only one class.*--task recommend"):
         Classifier().fit(PAST, np.ones(len(PAST)))
+
+
+def catalogue_of(model):
+    return model.recommend(["stranger"], top=999)["item"].tolist()
+
+
+def test_a_retyped_table_of_items_finds_the_logs_items():
+    padded = PAST.assign(item=PAST["item"].map("{:04}".format))
+    model = Recommender(**BRIEF).fit(padded, items=ITEMS)
+    assert len(catalogue_of(model)) == len(ITEMS)
+    terms = model.explain({"user": [0], "item": ["0007"]}).terms(0)
+    assert any("genre" in term.fields for term in terms)
+
+
+def test_two_spellings_in_the_table_of_items_are_two_items():
+    items = pd.concat([ITEMS.astype(str), pd.DataFrame({"item": ["007"], "genre": ["g1"]})])
+    assert len(catalogue_of(Recommender(**BRIEF).fit(PAST, items=items))) == len(ITEMS) + 1
+
+
+def test_ids_of_64_bits_come_back_whole():
+    hashes = np.random.default_rng(0).integers(2**64, size=100, dtype=np.uint64)
+    log = pd.DataFrame({"user": hashes[PAST["user"]], "item": PAST["item"] + 2**62})
+    found = Recommender(**BRIEF).fit(log).recommend(hashes, top=1)
+    assert found["user"].tolist() == hashes.tolist()
+    assert found["item"].dtype == np.int64 and np.isin(found["item"], log["item"]).all()
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [(PAST, ITEMS.assign(genre=np.roll(ITEMS["genre"], 1))), (PAST.assign(time=0), ITEMS)],
+    ids=["features", "times"],
+)
+def test_resuming_refuses_other_features_or_times(tmp_path, changed):
+    def run(log, items):
+        options = BRIEF | {"task": "recommend", "user": "user", "item": "item", "time": "time"}
+        options["hold_out"] = 0
+        job.run(job.decide(log, options, items=items, checkpoint=tmp_path / "c", resume=True))
+
+    run(PAST, ITEMS)
+    with pytest.raises(ValueError, match="item features and histories"):
+        run(*changed)

@@ -80,12 +80,12 @@ class Coder:
     def finish(self) -> None:
         """Choose the fields if they are not chosen yet; then give ids to the frequent values."""
         new, most = not self.vocabularies, self._settings.max_categories
-        buckets = self._settings.hash_buckets
+        buckets, exact = self._settings.hash_buckets, self.facts.get("exact", False)
         if new:
             self._choose_fields()
         for part, vocabulary in self.vocabularies.items():
             counts = self.counts[part]
-            fitted = vocabulary.grow(counts, self._min_count(), most, self._gaps_have_ids)
+            fitted = vocabulary.grow(counts, self._min_count(), most, self._gaps_have_ids, exact)
             if new and (counts.overflowed or not fitted) and vocabulary.edges is None:
                 self.vocabularies[part] = replace(vocabulary, buckets=buckets)
             elif not (new or fitted or vocabulary.buckets):

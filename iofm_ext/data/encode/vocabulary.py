@@ -121,16 +121,19 @@ class Vocabulary:
         """For each cell, the id of the one value that says the same, or UNKNOWN."""
         return list(map(self._by_sense.get, self._senses(cells, decimal), repeat(UNKNOWN)))
 
-    def grow(self, counts: Counts, min_count: int, capacity: int, gaps: bool = True) -> bool:
+    def grow(
+        self, counts: Counts, min_count: int, capacity: int, gaps: bool = True, exact: bool = False
+    ) -> bool:
         """Append the frequent keys that find no id yet. Returns whether all of them fitted.
 
-        Unless `gaps`, a missing value gets none.
+        Unless `gaps`, a missing value gets none. If `exact`, two spellings that both occur are two.
         """
         known, decimal = self._ids, self.format.decimal
         others = [key for key in counts.of if key not in known] if known else list(counts.of)
         new = counts.frequent(min_count, self.format.order)
         if known:  # what finds an id already is a known value in another spelling
-            others = list(compress(others, (id <= UNKNOWN for id in self._alike(others, decimal))))
+            lost = {UNKNOWN, ABSENT, *map(known.get, counts.of if exact else ())}
+            others = list(compress(others, map(lost.__contains__, self._alike(others, decimal))))
             new = list(filter(set(others).__contains__, new))
         new = [key for key in new if gaps or key != MISSING]
         room = max(capacity - len(self.values), 0)
