@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from iofm_ext.data import Encoder, RowCache, Rows, prepare
+from iofm_ext.data import Encoder, RowCache, Rows, open_source, prepare
+from iofm_ext.job.copies import copy_counts
 from iofm_ext.job.plan import Plan
-from iofm_ext.job.weights import thinned
+from iofm_ext.job.weights import down_sampled_alike, thinned
 from iofm_ext.training.softmax import Positives
-from iofm_ext.training.sources import Source
+from iofm_ext.training.sources import Source, read
 from iofm_ext.training.storage import PathLike
 
 
@@ -38,10 +39,18 @@ class Dataset:
     def whole(self, plan: Plan) -> Split:
         return self._encoded(plan, 0.0)
 
+    def without_copies(self, plan: Plan) -> Dataset:
+        rows = self.whole(plan).rows
+        weights = copy_counts(read(rows, 0, len(rows)))
+        return replace(self, source=open_source(self.source, weights=weights))
+
     def _encoded(self, plan: Plan, hold_out: float) -> Split:
         settings, cache = plan.encode_settings, self.folder if plan.cache else None
         arguments = self.source, settings, self.valid, hold_out, plan.seed, cache, self.earlier
-        return Split(*prepare(*arguments, format1=self.format1))
+        encoder, rows, valid = prepare(*arguments, format1=self.format1)
+        if valid and self.valid is not None and plan.negative_rate < 1 and not self.format1:
+            valid = down_sampled_alike(valid, rows, plan.negative_rate)
+        return Split(encoder, rows, valid)
 
     def _thinned(self, plan: Plan, unit: float) -> Split:
         """Holding out a whole row of counts would leave the clicks of its cell without misses."""

@@ -14,6 +14,7 @@ from iofm_ext import models, presets
 from iofm_ext.data import open_source
 from iofm_ext.data.log import read_log
 from iofm_ext.job import defaults
+from iofm_ext.job.copies import has_copies
 from iofm_ext.job.dataset import Dataset, Split
 from iofm_ext.job.log_dataset import LogDataset
 from iofm_ext.job.plan import KEYWORDS, Plan
@@ -87,13 +88,13 @@ def decide(
         cache_folder or tempfile.gettempdir(),
         checkpoints.format == 1,
     )
-    dataset: Dataset | LogDataset = opened
+    dataset: Dataset | LogDataset
     if draft.task == "recommend":
         draft, dataset, split, size = _logged(draft, chosen, opened, items, continue_from)
     elif items is not None:
         raise ValueError(f"items does not apply to {draft.task}")
     else:
-        draft, split, size = _encoded(draft, chosen, opened, continue_from)
+        draft, dataset, split, size = _encoded(draft, chosen, opened, continue_from)
 
     suggested = (
         defaults.for_training_further(draft.model, size, continue_from)
@@ -205,7 +206,7 @@ def _logged(
 
 def _encoded(
     draft: Plan, chosen: dict[str, Any], dataset: Dataset, continued: TrainedModel | None
-) -> tuple[Plan, Split, defaults.Size]:
+) -> tuple[Plan, Dataset, Split, defaults.Size]:
     """Settle how the rows are stored and held out, encode them so, and measure them."""
     estimate = dataset.source.estimate_rows()
 
@@ -226,11 +227,15 @@ def _encoded(
         if role != "time" and getattr(read(split.rows, 0, 1), f"{role}s") is None:
             raise ValueError(f"the training data has no column {name!r} for the {role}")
 
+    at_random = plan.hold_out and not (plan.time or plan.group or dataset.format1)
+    if copied := at_random and has_copies(split.rows):
+        dataset = dataset.without_copies(plan)
+        split = dataset.split(plan)
     held = [split.valid] if plan.hold_out and split.valid is not None else []
     weighing = weigh(split.rows, *held)
     observations = weighing.observations * len(split.rows) / sum(map(len, [split.rows, *held]))
     # Only the encoded rows show that they are counts.
-    if weighing.unit and plan.task != "ranking" and not dataset.format1:
+    if weighing.unit and plan.task != "ranking" and not (dataset.format1 or copied):
         plan = settled(weighing.observations, count_unit=weighing.unit)
         split = dataset.split(plan)
         observations = weighing.observations * (1 - plan.hold_out)
@@ -244,7 +249,7 @@ def _encoded(
         split = dataset.split(plan)
         plan, size = _measured(plan, chosen, split, observations)
     apart = bool(plan.time) or plan.group in split.encoder.columns
-    return plan, split, replace(size, apart=apart)
+    return plan, dataset, split, replace(size, apart=apart)
 
 
 def _measured(

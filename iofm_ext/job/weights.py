@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from iofm_ext.data import Rows
-from iofm_ext.training.sources import Source, read, scan
+from iofm_ext.training.sources import Source, read, scan, survey
 
 _SAMPLED_ROWS = 500_000
 _SAMPLED_LABELS = 10_000  # that tell whether any are rates
@@ -41,7 +41,7 @@ def weigh(*sources: Source) -> Weighing:
         smallest = weights.min(initial=smallest, where=weights > 0)
         if whole := whole and bool(((weights % 1 == 0) & (weights < 2**62)).all()):
             divisor = int(np.gcd.reduce(weights.astype(np.int64), initial=divisor))
-        cells = _cells(rows)
+        cells = cell_hashes(rows)
         # Sampling by the cell keeps its rows together. Unknown ids would merge cells.
         kept = (cells >> 20) % -(-size // _SAMPLED_ROWS) == 0
         kept &= (weights > 0) & (rows.ids != 0).all(1).numpy()
@@ -69,7 +69,7 @@ def rate_worth(source: Source) -> float:
     return float(labels.mean() * (1 - labels.mean()) / labels.var()) if np.ptp(labels) else 1.0
 
 
-def _cells(rows: Rows) -> np.ndarray:
+def cell_hashes(rows: Rows) -> np.ndarray:
     """A hash of each row's features, whatever their padding."""
     ids = rows.ids.numpy().astype(np.int64) + 1
     if rows.values is not None:
@@ -94,6 +94,18 @@ def _is_aggregated(cells: np.ndarray, labels: np.ndarray) -> bool:
     if len(counts) > len(cells) / 10 or by_chance < _FEWEST_REPEATS:
         return False
     return bool(len(cells) - len(np.unique(cells + kinds)) < by_chance / 4)
+
+
+def down_sampled_alike(valid: Rows, rows: Source, kept: float) -> Rows:
+    """Validation rows that still have all their negatives, reweighed to match the training rows."""
+    own = survey(valid, "binary", "validation").mean_label
+    trained = survey(rows, "binary", "training").mean_label
+    if own * (1 - trained) > kept**0.5 * trained * (1 - own):
+        return valid
+    assert valid.labels is not None
+    shares = valid.labels + kept * (1 - valid.labels)
+    weights = shares if valid.weights is None else shares * valid.weights
+    return replace(valid, labels=valid.labels / shares, weights=weights)
 
 
 def thinned(
