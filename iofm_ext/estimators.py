@@ -193,6 +193,8 @@ class Estimator(_Parameters, BaseEstimator):
 
     def _labelled(self, X: Any, targets: tuple[Any, ...]) -> tuple[dict[str, Any], Any]:
         """The targets that are names of columns, and a source that holds those that are arrays."""
+        if _is_column_of(X, targets[0]):  # as in fit(frame, frame.click), which must not learn it
+            targets = (targets[0].name, *targets[1:])
         roles = zip(declared_in(RoleOptions), targets, strict=False)
         names = {role: target for role, target in roles if isinstance(target, str)}
         arrays = [None if isinstance(target, str) else _vector(target) for target in targets]
@@ -402,6 +404,12 @@ def load(
     estimator = _BY_TASK[plan.task](**parameters, random_state=plan.seed)
     estimator._adopt(predictor)
     return estimator
+
+
+def _is_column_of(X: Any, series: Any) -> bool:
+    name = getattr(series, "name", None)
+    named = isinstance(name, str) and name in list(getattr(X, "columns", ()))
+    return named and type(X[name]) is type(series) and bool(X[name].equals(series))
 
 
 def _vector(target: Any) -> Any:

@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from iofm_ext.cli.files import OTHER_FORMATS, as_cell, check_outputs, text_output
@@ -67,16 +67,19 @@ def _write_parquet(path: str, names: list[str], blocks: Scored) -> None:
         writer = None
         for kept, scores in blocks:
             writer = writer or opened([kept[name].type for name in names])
-            for name, kind in zip(names, writer.schema.types, strict=False):
-                # A cast from text would make 007 the number 7.
-                if (
-                    kept[name].type == pa.string()
-                    and not pa.types.is_large_string(kind)
-                    and kind != pa.string()
-                ):
-                    raise ValueError(
-                        f"column {name!r} is {kind} in some rows and text in others: write CSV"
-                    )
-            writer.write_table(pa.table({**kept, "score": scores}).cast(writer.schema))
+            kinds = zip(names, writer.schema.types, strict=False)
+            cells = {name: _cast(name, kept[name], kind) for name, kind in kinds}
+            writer.write_table(pa.table(cells | {"score": scores}))
         if writer is None:
             opened([pa.string()] * len(names))
+
+
+def _cast(name: str, cells: Any, kind: Any) -> Any:
+    import pyarrow as pa
+
+    texts = (pa.string(), pa.large_string())
+    if cells.type not in texts or kind in texts:  # or 007 would become the number 7
+        with suppress(pa.ArrowException):
+            return cells.cast(kind)
+    other = "text" if cells.type in texts else cells.type
+    raise ValueError(f"column {name!r} is {kind} in some rows and {other} in others: write CSV")

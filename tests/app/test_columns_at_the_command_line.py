@@ -113,3 +113,10 @@ def test_a_vector_is_learned_by_position_and_explained():
     model = Classifier("fm", **QUICK | {"epochs": 6}).fit(rows[:1200], y[:1200])
     assert model.evaluate(rows[1200:], y[1200:])["auc"] > 0.95
     assert any(term.fields == ("text",) for term in model.explain(rows[:1]).terms(0))
+
+
+def test_a_kept_column_whose_type_drifts_is_named(saved, tmp_path):
+    for name, cell in (("a", 4), ("b", 4.5)):
+        log(9).assign(qty=cell).to_parquet(tmp_path / f"{name}.pq")
+    flags = ["--keep", "qty", "--out", tmp_path / "scores.parquet"]
+    assert "'qty' is int64 in some" in refusal("predict", saved, tmp_path / "*.pq", *flags)

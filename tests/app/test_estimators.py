@@ -213,3 +213,9 @@ def test_onnx_gives_the_same_scores_at_any_batch_size(kind, name, tmp_path):
         feed = {name: feed[name].reshape(shape).numpy() for name in encoding["inputs"]}
         expected = fitted.predict_proba(some)[:, 1] if kind is Classifier else fitted.predict(some)
         assert session.run(["score"], feed)[0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("frame", [LOG, polars.from_pandas(LOG)], ids=["pandas", "polars"])
+def test_the_labels_own_column_is_no_feature(frame):
+    fitted = Classifier(**QUICK).fit(frame, frame["click"])
+    assert np.array_equal(fitted.predict_proba(X), Classifier(**QUICK).fit(X, Y).predict_proba(X))
