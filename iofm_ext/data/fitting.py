@@ -92,8 +92,8 @@ def prepare(
         held = chosen.of(block, labels)
         encoder.features.observe(block, ~held, labels)
         held_out.append(np.packbits(held))
-        unused |= dict.fromkeys(new_columns(encoder, block) if growing else ())
-    warn_of_unused(unused)
+        unused |= dict.fromkeys(new_columns(encoder, block, growing))
+    warn_of_unused(unused, growing)
     if not held_out:
         raise ValueError("the training data has no rows")
     if not growing:
@@ -177,24 +177,26 @@ def growing_copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
     return Encoder.from_state(header, {name: array.copy() for name, array in arrays.items()})
 
 
-def new_columns(encoder: Encoder, block: Block) -> list[str]:
-    """Those of a table, or libffm's fields, that the first training data did not have."""
+def new_columns(encoder: Encoder, block: Block, growing: bool = True) -> list[str]:
+    """Those of a table, or libffm's fields, that the first training data or file did not have."""
     if isinstance(features := encoder.features, SparseFeatures):
-        fields = block.entries.fields if block.entries else None
+        fields = block.entries.fields if block.entries and growing else None
         new = () if fields is None else np.setdiff1d(fields, features.field_numbers)
         return [f"field{number}" for number in new]
     used = (column.name for column in (*block.columns.values(), *block.roles.values()))
-    known = {*encoder.layout, *used, ""}
+    known = {*encoder.layout, *used, ""}.difference(features.empty if growing else ())
     return [name for name in block.layout if name not in known]
 
 
-def warn_of_unused(columns: Collection[str]) -> None:
-    if columns:
-        warnings.warn(
-            f"not used: {', '.join(map(repr, columns))}. A model cannot gain a column when it is "
-            "trained further; train a new one for that",
-            stacklevel=3,
+def warn_of_unused(columns: Collection[str], growing: bool = True) -> None:
+    why = "The first file sets the columns, and lacks these"
+    if growing:
+        why = (
+            "A model cannot gain a column when it is trained further, nor one that was empty; "
+            "train a new one for that"
         )
+    if columns:
+        warnings.warn(f"not used: {', '.join(map(repr, columns))}. {why}", stacklevel=3)
 
 
 def _encode(

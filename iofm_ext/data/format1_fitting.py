@@ -79,6 +79,9 @@ class _NumberCoder(NumberCoder):
 
 
 class _DateCoder(DateCoder):
+    def _settle_spill(self) -> None:
+        pass
+
     def _parts_to_come(self, varied: list[str]) -> list[str]:
         return [] if varied else ["weekday"]
 

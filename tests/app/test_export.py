@@ -331,3 +331,14 @@ def test_the_manuals_server_takes_nulls(tmp_path):
     )
     expected = fitted.predict_proba(sent)[:, 1]
     assert list(map(float, printed.split())) == pytest.approx(expected, abs=1e-5)
+
+
+def test_units_and_a_month_that_has_only_begun(tmp_path):
+    moments = pd.date_range("2023-11-01", "2024-01-09", freq="3h")
+    rows = pd.DataFrame({"at": moments, "price": np.arange(len(moments)) / 4})
+    spelt = rows.assign(price=rows["price"].map("{:.2f} EUR".format))
+    known = spelt[spelt["at"] < "2024-01-02"]
+    fitted = Classifier("fm", **QUICK, init_std=0.3, shrink=False)
+    fitted.fit(known, np.arange(len(known)) % 3 == 0).export(tmp_path / "m")
+    expected = fitted.predict_proba(spelt)[:, 1]
+    assert served(rows, tmp_path / "m") == pytest.approx(expected, abs=1e-5)

@@ -99,3 +99,14 @@ def test_an_interrupted_continuation_resumes_exactly(tmp_path):
     iofm(*command, tmp_path / "resumed", "--resume")
     iofm(*command, tmp_path / "unbroken")
     assert (predict(tmp_path / "resumed", clicks) == predict(tmp_path / "unbroken", clicks)).all()
+
+
+@pytest.mark.parametrize(
+    ("first", "complaint"),
+    [(np.nan, "not used: 'x'"), (0, "'x' is of little use"), (-np.arange(600) / 7, "little use")],
+    ids=["empty", "zero", "lower"],
+)
+def test_a_column_that_cannot_be_learnt_any_more_is_named(first, complaint):
+    model = Classifier("lr", epochs=1).fit(log().assign(x=first), "click")
+    with pytest.warns(UserWarning, match=complaint):
+        model.partial_fit(log(seed=1).assign(x=np.arange(600) + 0.5), "click")

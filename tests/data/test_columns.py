@@ -244,3 +244,62 @@ def test_arrows_newer_types():
         (pa.FixedShapeTensorArray.from_numpy_ndarray(vectors), vectors),
     ]:
         assert_same_rows(one_column(typed)[1], one_column(plain)[1])
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        lambda n: f"{n // 3600:02}:{n // 60 % 60:02}:{n % 60:02}",
+        lambda n: f"{n // 60}:{n % 60:02}",
+        lambda n: f"{n:,}.00\xa0EUR".translate(str.maketrans(",.", ".,")),
+        lambda n: f"{n},00 zł",
+        lambda n: f"R$ {n:,}.00",
+        lambda n: f"CHF {n}.00",
+        lambda n: f"{n}ms",
+        lambda n: f"{n} km/h",
+    ],
+)
+def test_numbers_with_a_unit_and_durations_are_quantities(spelt):
+    numbers, labels = list(range(5, 3000, 5)), np.arange(599) % 2
+    encoder, rows = fitted(open_source({"x": ["", *map(spelt, numbers[1:])]}, labels))
+    plain = fitted(open_source({"x": [None, *numbers[1:]]}, labels), columns={"x": "knots"})[1]
+    assert_same_rows(rows, plain)
+    saved = Encoder.from_state(*encoder.state())
+    assert_same_rows(saved.encode({"x": [spelt(77)]}), encoder.encode({"x": [77]}))
+    with pytest.raises(ValueError, match="'12 USD' is not a plain number"):
+        saved.encode({"x": ["12 USD"]})
+
+
+@pytest.mark.parametrize("pattern", ["u{}", "SKU {}", "v1.{}", "{}.jpg", "{} Main St", "{}@x.de"])
+def test_ids_that_hold_a_number_stay_ids(pattern):
+    cells = [pattern.format(n % 300) for n in range(900)]
+    assert fitted(open_source({"x": cells}, np.arange(900) % 2))[0].fields[0].kind == "category"
+
+
+@pytest.mark.parametrize(
+    ("start", "stop", "months"),
+    [
+        ("2024-01-01", "2024-02-01 05:00", None),
+        ("2023-11-01", "2024-01-02", [11, 12]),
+        ("2024-01-01", "2024-02-09", [1, 2]),
+    ],
+)
+def test_a_month_that_has_only_begun_gets_no_id(start, stop, months):
+    moments = pd.date_range(start, stop, freq="h")
+    encoder, rows = fitted(open_source({"at": moments}, np.arange(len(moments)) % 2))
+    fields = {field["part"]: field["values"] for field in encoder.describe()["fields"]}
+    assert "year" not in fields and sorted(fields.get("month", ())) == (months or [])
+    assert (rows.ids > 0).all()
+
+
+def test_monthly_dates_keep_their_last_month():
+    moments = pd.date_range("2024-01-01", periods=3, freq="MS").repeat(9)
+    encoder = fitted(open_source({"at": moments}, np.arange(27) % 2))[0]
+    assert encoder.fields[encoder.field_names.index("at.month")].size == 4
+
+
+def test_dates_with_a_gap_in_an_arrow_backed_frame():
+    days = pd.Series([*pd.date_range("2024-01-01", periods=50), None])
+    encoder, rows = fitted(open_source({"at": days}, np.arange(51) % 2))
+    backed = pd.DataFrame({"at": days.dt.date.astype(pd.ArrowDtype(pa.date32()))})
+    assert torch.equal(encoder.encode(backed).ids, rows.ids)

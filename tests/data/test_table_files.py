@@ -351,3 +351,18 @@ def test_moments_as_numbers_keep_their_hour():
 def test_the_schema_names_the_positive_class():
     encoder, _ = fitted({"a": ["p", "q"], "y": ["click", "skip"]})
     assert encoder.schema().splitlines()[-1].split() == ["y", "label", "positive:", "skip"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_key_may_be_missing_from_a_whole_file_of_json_lines(tmp_path, order):
+    parts = ['{"Dev": "a", "y": 0}\n' * 3, '{"dev": "b", "promo": "p", "y": 1}\n' * 3][::order]
+    files = [write(tmp_path / f"{n}.json", text) for n, text in enumerate(parts)]
+    encoder, rows = fitted(files)
+    assert_same_rows(rows, fitted(write(tmp_path / "whole.json", "".join(parts).lower()))[1])
+    assert_same_rows(encoder.encode(files, labelled=True), rows)
+
+
+def test_a_column_that_the_first_file_lacks_is_named(tmp_path):
+    files = [write(tmp_path / "1.csv", "a,y\nx,0\n"), write(tmp_path / "2.csv", "a,b,y\nz,p,1\n")]
+    with pytest.warns(UserWarning, match="not used: 'b'. The first file"):
+        fitted(files)

@@ -8,6 +8,7 @@ import numpy as np
 
 from iofm_ext.data.cells.dates import Date, day_first_of, is_date, is_stamp
 from iofm_ext.data.cells.lists import SEPARATORS, Items, items_of
+from iofm_ext.data.cells.measures import Measure, measure_of
 from iofm_ext.data.cells.numbers import Normalised, Number, may_be_thousands
 from iofm_ext.data.cells.sample import FEW_NUMBERS, Sample, thinned
 from iofm_ext.data.cells.text import Text, text_of
@@ -19,7 +20,9 @@ Format = Text | Date | Items | Vector
 
 _NEARLY_ALL = 0.9
 _LISTS_TO_JUDGE = 300
-_FORMATS = {kind.__name__.lower(): kind for kind in (Text, Number, Normalised, Date, Items, Vector)}
+_FORMATS = {
+    kind.__name__.lower(): kind for kind in (Text, Number, Normalised, Measure, Date, Items, Vector)
+}
 EPOCHS = ((5e8, 4e9), (5e11, 4e12))  # seconds and milliseconds, from 1985 to 2096
 SERIAL_DAYS = (30_000, 60_000)  # as a spreadsheet numbers them
 _ID_ITEM = re.compile(r"-?[\w-]*\d[\w-]*")
@@ -52,6 +55,8 @@ def decide(sample: Sample, stated: str | None) -> tuple[str, Format]:
         return kind, _vector(sample, stated=True) or Vector(1)
     if kind == "date":
         return kind, _date_in_digits(sample) or date_format(sample)
+    if kind in ("bins", "knots", "value") and (measure := measure_of(sample)):
+        return kind, measure
     numeric = kind not in ("category", "hash") or _are_numbers(sample)
     return kind, _number(sample) if numeric else Text()
 
@@ -74,6 +79,9 @@ def _infer(sample: Sample) -> tuple[str, Format]:
     if sample.lists or all(text[0] + text[-1] == "[]" for text in texts):  # as pandas saves them
         return "multi", _items(sample, "|")
     numeric = _are_numbers(sample)
+    varied = not (numeric or _ID_NAME.search(name)) and len(texts) > FEW_NUMBERS
+    if varied and (measure := measure_of(sample)):
+        return "bins", measure
     dates = 0 if numeric else sample.share(map(is_date, texts))
     if dates > 0.5 and dates > _NEARLY_ALL * sample.share(map(has_digit, texts)):
         return "date", date_format(sample)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Encoded = tuple[np.ndarray, np.ndarray | None]  # a field's ids and values: [rows] or [rows, slots]
 
 _ROWS_TO_JUDGE = 100  # fewer say too little to drop a column
+_SPILL_DAYS, _DAY = 2, 86_400
 _CELLS_TO_JUDGE = 20  # whether dates are written as numbers
 
 
@@ -131,8 +132,17 @@ class DateCoder(Coder):
 
     key_format = Normalised()
 
-    def _parts(self, column: Column) -> dict[str, Column]:
-        parts = calendar_parts(self.format.seconds(column))
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._days: Counter[float] = Counter()  # training rows, by the day since 1970
+
+    def _parts(self, column: Column, seconds: np.ndarray) -> dict[str, Column]:
+        parts = calendar_parts(seconds)
+        if "spill" in self.facts:
+            year, month = self.facts["spill"]
+            early = (parts["year"] == year) & (parts["month"] == month)
+            for part, before in _month_before(year, month).items():
+                parts[part][early & (parts["day"] <= _SPILL_DAYS)] = before
         return {
             part: Column(column.name, *factorised(parts[part]), column.place)
             for part in self.vocabularies or parts
@@ -141,11 +151,27 @@ class DateCoder(Coder):
     def _count(self, column: Column, training: np.ndarray, labels: np.ndarray) -> None:
         if not all(isinstance(meaning(cell), str) for cell in column.values[:_CELLS_TO_JUDGE]):
             self.facts["numeric"] = True
-        counts = column.totals(training)
-        for part, numbers in self._parts(column).items():
+        counts, seconds = column.totals(training), self.format.seconds(column)
+        for part, numbers in self._parts(column, seconds).items():
             self.counts[part].add(self.key_format.keys(numbers), numbers.totals(counts))
+        seen = (counts > 0) & ~np.isnan(seconds)
+        days, at = np.unique(seconds[seen] // _DAY, return_inverse=True)
+        self._days.update(dict(zip(days.tolist(), np.bincount(at, counts[seen]), strict=True)))
+
+    def _settle_spill(self) -> None:
+        """A log may end just inside a month, whose id would then carry one evening's luck."""
+        last = max(self._days, default=0)
+        end = {part: int(n[0]) for part, n in calendar_parts(np.array([last * _DAY])).items()}
+        first = last - end["day"] + 1
+        if end["day"] <= _SPILL_DAYS and any(first - n in self._days for n in (1, 2, 3)):
+            self.facts["spill"] = [end["year"], end["month"]]
+            rows = int(sum(self._days[first + n] for n in range(_SPILL_DAYS)))
+            for part, before in _month_before(*self.facts["spill"]).items():
+                self.counts[part].add([end[part], before], np.array([-rows, rows]))
+                self.counts[part].of = +Counter(self.counts[part].of)
 
     def _choose_fields(self) -> None:
+        self._settle_spill()
         varied = [part for part, n in self.counts.items() if len(n.of.keys() - {MISSING}) > 1]
         parts = {*varied, *self._parts_to_come(varied)}
         self.vocabularies = {part: Vocabulary(self.key_format) for part in PARTS if part in parts}
@@ -159,7 +185,7 @@ class DateCoder(Coder):
     def encode(self, column: Column) -> list[Encoded]:
         return [
             (column.per_row(numbers.per_row(self.vocabularies[part].ids(numbers))), None)
-            for part, numbers in self._parts(column).items()
+            for part, numbers in self._parts(column, self.format.seconds(column)).items()
         ]
 
     def emit(self, graph: CellGraph) -> list[FieldValues]:
@@ -169,7 +195,16 @@ class DateCoder(Coder):
             self.column, np.float64, f"date: seconds or milliseconds since 1970, or {spelt}"
         )
         parts = graph.calendar_parts(cells, digits, numeric)
+        if "spill" in self.facts:
+            year, month = self.facts["spill"]
+            early = parts["year"].equals(year) & parts["month"].equals(month)
+            for part, before in _month_before(year, month).items():
+                parts[part] = parts[part].unless(early & (parts["day"] < _SPILL_DAYS + 1), before)
         return [graph.field(v.emit(graph, parts[part])) for part, v in self.vocabularies.items()]
+
+
+def _month_before(year: int, month: int) -> dict[str, int]:
+    return {"year": year - (month == 1), "month": (month - 2) % 12 + 1}
 
 
 class ListCoder(Coder):

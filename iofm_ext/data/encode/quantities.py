@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _SMALL_TABLE = 30_000  # rows
 _FEWEST_FOR_KNOTS = 10  # distinct numbers
+_ROWS_TO_WARN, _MOSTLY = 100, 0.8
 _MOST_DEVIATIONS = 100
 
 
@@ -32,6 +34,7 @@ class NumberCoder(Coder):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._histogram = Histogram()
+        self._outgrown = 0.0  # rows
 
     def _count(self, column: Column, training: np.ndarray, labels: np.ndarray) -> None:
         counts, numbers = column.totals(training), self.format.numbers(column)
@@ -45,6 +48,20 @@ class NumberCoder(Coder):
         if not self.vocabularies:
             seen = labels * training
             self._histogram.add(numbers, counts, column.totals(seen), column.totals(seen**2))
+        elif (edges := self.vocabularies[""].edges) and self.kind != "number":
+            self._outgrown += counts @ (numbers > edges[-1]) * (len(edges) > 2)
+        elif not edges and self.format.whole:
+            self._outgrown += counts @ (numbers % 1 > 0)
+
+    def finish(self) -> None:
+        if self._outgrown > _MOSTLY * self._rows >= _MOSTLY * _ROWS_TO_WARN:
+            warnings.warn(
+                f"column {self.column!r} is of little use now: most of its numbers are unlike "
+                "those that its bins were drawn for. Train a new model, with the kind 'category' "
+                "if they are ids",
+                stacklevel=2,
+            )
+        super().finish()
 
     def _choose_fields(self) -> None:
         histogram, rows = self._histogram, self._rows

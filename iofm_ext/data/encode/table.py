@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from iofm_ext.data.cells.inference import decide, format_from, format_state
+from iofm_ext.data.cells.inference import INDEX_NAME, decide, format_from, format_state
 from iofm_ext.data.cells.sample import Sample
 from iofm_ext.data.encode.coders import Coder, DateCoder, HistoryCoder, ListCoder
 from iofm_ext.data.encode.features import Field, Slots, State, packed
@@ -22,6 +22,7 @@ from iofm_ext.data.settings import EncodeSettings
 from iofm_ext.data.spelling import MISSING_WORDS
 
 _WIDE_KINDS = ("multi", "history", "knots", "vector")
+_DESCRIBED_FACTS = ("knots", "mean", "deviation", "spill")
 _TILE_ROWS = 2_000
 _MOST_LIST_SLOTS = 2**22  # of a block, once its lists are padded to the longest
 _RULES = [
@@ -42,7 +43,10 @@ _RULES = [
     "Else, if buckets is not 0, the id is first_bucket_id + crc32(key as UTF-8 text) mod buckets.",
     "Else the id is 0.",
     "Kind 'date': the key is the field's part of the moment in UTC, as a number, or '' if there is "
-    "none. Monday is weekday 1. The format's digits, if any, say how a number spells a moment.",
+    "none. Monday is weekday 1. The format's digits, if any, say how a number spells a moment. "
+    "If there is a spill, [year, month], that month's days 1 and 2 have the year and month before.",
+    "Format 'measure': as 'number', without the format's prefix and suffix. H:MM:SS and M:SS are "
+    "seconds.",
     "Kinds 'multi' and 'history': split the cell at the format's separator. Each item finds its id "
     "by the format's item; leave out those that find -1 or the id of the key ''. Each of the n "
     "others takes a slot, with the value 1 / sqrt(n).",
@@ -94,6 +98,7 @@ class TableFeatures:
         self._settings = settings
         self.coders: dict[str, Coder] = {}
         self._guesses = bool(state and state[0]["guesses"])  # as models of format 1 do
+        self.empty: list[str] = list(state[0].get("empty", ())) if state else []  # and so ignored
         self.fields: list[Field] = []
         if state:
             for saved in json.loads(state[1]["coders"].tobytes()):
@@ -116,6 +121,8 @@ class TableFeatures:
                 coder = self._add(name, kind, format, name not in stated)
                 if kind == "history":
                     coder.facts["of"] = stated[name].removeprefix("history:")
+            elif sample.empty and name not in stated and not INDEX_NAME.fullmatch(name):
+                self.empty.append(name)
         self._share()
 
     def _share(self) -> None:
@@ -138,7 +145,7 @@ class TableFeatures:
             }
             for coder in self.coders.values()
         ]
-        return {"guesses": self._guesses}, {"coders": packed(saved)}
+        return {"guesses": self._guesses, "empty": self.empty}, {"coders": packed(saved)}
 
     def observe(self, block: Block, training: np.ndarray, labels: np.ndarray) -> None:
         start = 0
@@ -216,7 +223,7 @@ class TableFeatures:
                 "kind": coder.kind,
                 **({"part": part} if part else {}),
                 "format": format_state(coder.format),
-                **{k: coder.facts[k] for k in ("knots", "mean", "deviation") if k in coder.facts},
+                **{k: coder.facts[k] for k in _DESCRIBED_FACTS if k in coder.facts},
                 **coder.vocabularies[part].describe(),
             }
             for coder, part in self._parts

@@ -82,7 +82,7 @@ class DelimitedFile(TableFile):
             yield table
         if unfinished:
             raise ValueError(f"{place.of(done)}: a quote is not closed")
-        if scoring and gaps and not self._last:
+        if scoring and gaps and self is not self._peers[-1]:
             raise _in_doubt(place.of(gaps[0]))
 
 

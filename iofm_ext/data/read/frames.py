@@ -34,7 +34,8 @@ def cells_of(series: Any, start: int, stop: int) -> Cells:
     library = library_of(series.__class__)
     if library == "pandas":
         series = series if stop - start == len(series) else series.iloc[start:stop]
-        if getattr(series.dtype, "storage", None) != "pyarrow" or series.dtype.type is not str:
+        in_arrow = getattr(series.dtype, "storage", None) == "pyarrow"
+        if not (in_arrow and (series.dtype.type is str or series.dtype.kind == "M")):
             return _pandas_cells(series)
         series = series.array.__arrow_array__()
     elif library == "polars":

@@ -109,7 +109,7 @@ def _format_of(file: TextFile) -> str:
     return "libfm" if looks_like_libfm(head) else "jsonl" if head.startswith('{"') else "csv"
 
 
-def _open_file(path: str, reading: Reading, varied: set[str], last: bool) -> Source:
+def _open_file(path: str, reading: Reading, varied: set[str], peers: list[Source]) -> Source:
     file = TextFile(path, reading.encoding)
     format = reading.format or _format_of(file)
     if format == "vw":
@@ -124,7 +124,7 @@ def _open_file(path: str, reading: Reading, varied: set[str], last: bool) -> Sou
 
     kinds = {"parquet": table_files.ParquetFile, "jsonl": table_files.JsonLinesFile}
     kind: Any = kinds.get(format, delimited.DelimitedFile)
-    return kind(file, reading, partition_cells(path), varied, last)
+    return kind(file, reading, partition_cells(path), varied, peers)
 
 
 class Files(Source):
@@ -136,9 +136,8 @@ class Files(Source):
         varied = {
             k for cells in partitions for k in cells if partitions[0].get(k, cells[k]) != cells[k]
         }
-        self._files = [
-            _open_file(p, reading, varied, n == len(paths)) for n, p in enumerate(paths, 1)
-        ]
+        self._files: list[Source] = []
+        self._files += (_open_file(path, reading, varied, self._files) for path in paths)
 
     def estimate_rows(self) -> int:
         return sum(file.estimate_rows() for file in self._files)

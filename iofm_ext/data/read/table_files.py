@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 from iofm_ext.data.limits import check_columns
 from iofm_ext.data.read.arrow import arrow_cells
 from iofm_ext.data.read.blocks import Block, factorised
-from iofm_ext.data.read.source import Batch, Header, Reader, Request, Source
+from iofm_ext.data.read.source import Batch, Header, Reader, Request, Source, plain_name
 from iofm_ext.data.read.text import TextFile
 from iofm_ext.data.settings import Reading
 
@@ -40,13 +41,13 @@ def regrouped(
         yield join(waiting)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class TableFile(Source):
     _file: TextFile
     _reading: Reading
     _partition: dict[str, str]  # the cells that its folders' names give it
     _varied: set[str]  # those that differ between files; others are read only if asked for
-    _last: bool  # whether no file follows
+    _peers: list[Source]  # all the files that are read as one, in order
 
     @property
     def path(self) -> str:
@@ -147,16 +148,31 @@ class JsonLinesFile(TableFile):
             "Lines has on each line"
         )
 
-    def blocks(self, request: Request) -> Iterator[Block]:
+    def _keys_so_far(self) -> Iterator[dict[str, None]]:
         keys: dict[str, None] = {}
-        wanted = request.names
-        for rows, _ in self._objects():  # a key may show first on any line
+        for rows, _ in self._objects():
             keys.update(dict.fromkeys(chain.from_iterable(rows)))
             check_columns(len(keys), self.path)
-            if (request.glance or request.columns is not None) and keys and wanted <= keys.keys():
-                break
-        if not (names := list(keys)):
+            yield keys
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return list(max(self._keys_so_far(), key=len, default=()))
+
+    def _names(self, request: Request) -> list[str]:
+        """A key may show first on any line, and in any of the files."""
+        if request.glance or request.columns is not None:
+            for keys in self._keys_so_far():
+                if keys and request.names <= keys.keys():
+                    return list(keys)
+        if not self._keys:
             raise ValueError(f"{self.path} is empty")
+        others = (peer._keys for peer in self._peers if isinstance(peer, JsonLinesFile))
+        own, found = set(map(plain_name, self._keys)), dict.fromkeys(chain.from_iterable(others))
+        return self._keys + [key for key in found if plain_name(key) not in own]
+
+    def blocks(self, request: Request) -> Iterator[Block]:
+        names = self._names(request)
 
         def read(used: list[int]) -> Iterator[Batch]:
             wanted = [names[n] for n in used or [0]]
