@@ -106,7 +106,7 @@ def rivals_on(frame: pd.DataFrame, binary: bool) -> dict[str, Any]:
     linear: Any = partial(linear_model.RidgeCV, strengths, cv=3)
     if binary:
         linear = partial(
-            linear_model.LogisticRegressionCV, Cs=strengths, cv=3, scoring="neg_log_loss"
+            linear_model.LogisticRegressionCV, alphas=1 / strengths, cv=3, scoring="neg_log_loss"
         )
 
     def on_columns(for_numbers: Any) -> Any:

@@ -11,7 +11,7 @@ from iofm_ext.data.encode.targets import Targets, group_codes
 from iofm_ext.data.read.blocks import Block
 
 MOST_HELD_OUT = 500_000  # rows; they stay in memory, and more would not sharpen a metric
-FEWEST_HELD_OUT, _ENOUGH_TO_ROUND = 5, 10
+FEWEST_HELD_OUT = 5
 _LARGEST_SHARE = 0.6  # that the latest rows may grow to, for a whole day or for a rare class
 _SCRAMBLE = 0x5851F42D4C957F2D  # odd, so that distinct codes stay distinct
 
@@ -59,7 +59,7 @@ class HoldOut:
         return np.array([~other, other])
 
     def _draw(self, classes: np.ndarray) -> np.ndarray:
-        """A class's share of these rows or, if they are few, what tops it up to its share so far.
+        """Of each class, the rows that top it up to its share so far.
 
         One of two rows or more is on both sides.
         """
@@ -67,9 +67,7 @@ class HoldOut:
         for n in (1, 0) if classes[1, :1].any() else (0, 1):
             rows = np.flatnonzero(classes[n])
             seen = self._seen[n] = self._seen[n] + len(rows)
-            due = min(round(self._share * len(rows)), len(rows) - 1)
-            if due < _ENOUGH_TO_ROUND:
-                due = min(max(round(self._share * seen), 1), seen - 1) - self._drawn[n]
+            due = min(max(round(self._share * seen), 1), seen - 1) - self._drawn[n]
             if (due := min(due, len(rows))) > 0:
                 held[self._rng.choice(rows, due, replace=False)] = True
                 self._drawn[n] += due

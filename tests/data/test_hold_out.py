@@ -11,10 +11,10 @@ from iofm_ext.data.read.source import Request
 ROWS = np.arange(1000)
 
 
-def held(log, seed=0, cache=None, encoder=None, **settings):
+def held(log, seed=0, cache=None, encoder=None, format1=False, **settings):
     log = {"x": ["a", "b"] * 500, "y": ROWS % 3 == 0, "n": ROWS, **log}
     settings = EncodeSettings(weight="n", **settings)
-    valid = prepare(log, settings, seed=seed, cache=cache, encoder=encoder)[2]
+    valid = prepare(log, settings, seed=seed, cache=cache, encoder=encoder, format1=format1)[2]
     return np.isin(ROWS, valid.weights.numpy())
 
 
@@ -110,4 +110,4 @@ def test_large_blocks_are_drawn_as_checkpoints_of_format_one_had_them(monkeypatc
     for block in ROWS.reshape(2, -1):
         for rows in (block[(labels[block] == labels[block[0]]) == same] for same in (True, False)):
             expected += random.choice(rows, round(len(rows) / 10), replace=False).tolist()
-    assert np.flatnonzero(held({})).tolist() == sorted(expected)
+    assert np.flatnonzero(held({}, format1=True)).tolist() == sorted(expected)
