@@ -57,6 +57,9 @@ class Listed:
 
     @cached_property
     def _rows(self) -> TableRows:
+        ids, values = self._batch[:2]
+        if values is None and ids.dim() == 2 and self._listed.is_full():  # so all are checked
+            return TableRows(ids + self._fields.offsets, None, None, None)
         return self._fields.rows_of(*self._batch)
 
     def sums(

@@ -58,6 +58,7 @@ class Listed {
 
   // Whether an id lies outside its field. Such slots are not listed.
   bool has_stray() const { return has_stray_; }
+  bool is_full() const { return starts_[batch_] == batch_ * fields_ * slots_; }
 
   void forward(int pairs, py::handle linear, py::handle table, int width, py::handle totals,
                py::handle bias, py::handle scores, py::handle pooled, const std::string& isa,
@@ -213,6 +214,7 @@ void bind_listed(py::module_& module, const char* name) {
   py::class_<Listed<T>>(module, name)
       .def(py::init<handle, bool, handle, handle, Spans, int64_t, int, int>())
       .def("has_stray", &Listed<T>::has_stray)
+      .def("is_full", &Listed<T>::is_full)
       .def("count_distinct", &Listed<T>::count_distinct)
       .def("forward", &Listed<T>::forward)
       .def("backward", &Listed<T>::backward);
