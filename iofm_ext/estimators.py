@@ -193,8 +193,6 @@ class Estimator(_Parameters, BaseEstimator):
 
     def _labelled(self, X: Any, targets: tuple[Any, ...]) -> tuple[dict[str, Any], Any]:
         """The targets that are names of columns, and a source that holds those that are arrays."""
-        if _is_column_of(X, targets[0]):  # as in fit(frame, frame.click), which must not learn it
-            targets = (targets[0].name, *targets[1:])
         roles = zip(declared_in(RoleOptions), targets, strict=False)
         names = {role: target for role, target in roles if isinstance(target, str)}
         arrays = [None if isinstance(target, str) else _vector(target) for target in targets]
@@ -220,6 +218,8 @@ class Estimator(_Parameters, BaseEstimator):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
+        if _is_column_of(X, targets[0]):  # as in fit(frame, frame.click), which must not learn it
+            targets = (targets[0].name, *targets[1:])
         names, source = self._labelled(X, targets)
         readers = Readers.of(X, valid[0] if isinstance(valid, tuple) else None)
         if isinstance(valid, tuple):

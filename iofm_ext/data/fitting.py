@@ -15,6 +15,7 @@ from iofm_ext.data.cache import RowCache
 from iofm_ext.data.cells.inference import decide
 from iofm_ext.data.cells.lists import Items
 from iofm_ext.data.cells.sample import samples_of
+from iofm_ext.data.cells.text import text_of
 from iofm_ext.data.encode.sparse import SparseFeatures
 from iofm_ext.data.encode.table import TableFeatures, stated_kinds
 from iofm_ext.data.encode.targets import Targets
@@ -26,6 +27,7 @@ from iofm_ext.data.read.opening import open_source
 from iofm_ext.data.read.source import Request, Source
 from iofm_ext.data.rows import Rows, is_mostly_padding
 from iofm_ext.data.settings import EncodeSettings
+from iofm_ext.data.spelling import MISSING_WORDS
 
 _MOST_SLOTS_IN_MEMORY = 2**25  # of training rows that are mostly padding
 
@@ -87,12 +89,12 @@ def prepare(
     roles_alone = replace(replace(encoder).request(labelled=True), columns=[])
     chosen = holding(share, size, seed, encoder.targets, lambda: labelled(roles_alone))
     held_out: list[np.ndarray] = []  # a bit for each row
-    unused: dict[str, None] = {}
+    unused = dict.fromkeys(filled_columns(encoder, source) if growing else ())
     for block, labels in labelled(request):
         held = chosen.of(block, labels)
         encoder.features.observe(block, ~held, labels)
         held_out.append(np.packbits(held))
-        unused |= dict.fromkeys(new_columns(encoder, block, growing))
+        unused |= dict.fromkeys(new_columns(encoder, block))
     warn_of_unused(unused, growing)
     if not held_out:
         raise ValueError("the training data has no rows")
@@ -177,15 +179,29 @@ def growing_copy(encoder: Encoder, settings: EncodeSettings | None) -> Encoder:
     return Encoder.from_state(header, {name: array.copy() for name, array in arrays.items()})
 
 
-def new_columns(encoder: Encoder, block: Block, growing: bool = True) -> list[str]:
+def new_columns(encoder: Encoder, block: Block) -> list[str]:
     """Those of a table, or libffm's fields, that the first training data or file did not have."""
     if isinstance(features := encoder.features, SparseFeatures):
-        fields = block.entries.fields if block.entries and growing else None
+        fields = block.entries.fields if block.entries and features.fields else None
         new = () if fields is None else np.setdiff1d(fields, features.field_numbers)
         return [f"field{number}" for number in new]
     used = (column.name for column in (*block.columns.values(), *block.roles.values()))
-    known = {*encoder.layout, *used, ""}.difference(features.empty if growing else ())
+    known = {*encoder.layout, *used, ""}
     return [name for name in block.layout if name not in known]
+
+
+def filled_columns(encoder: Encoder, source: Source) -> list[str]:
+    """Those that were empty in the first training data, and have values now."""
+    if not (isinstance(encoder.features, TableFeatures) and encoder.features.empty):
+        return []
+    request = encoder.request(labelled=False)
+    request = replace(request, columns=encoder.features.empty, partial=True, heads=True)
+    blocks = source.blocks(request)
+    return [k for b in blocks for k, c in b.columns.items() if any(map(_is_present, c.cells))]
+
+
+def _is_present(cell: Any) -> bool:
+    return isinstance(cell, dict) or text_of(cell) not in MISSING_WORDS
 
 
 def warn_of_unused(columns: Collection[str], growing: bool = True) -> None:

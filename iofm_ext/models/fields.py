@@ -204,8 +204,9 @@ class Fields(nn.Module):
     def restore(self, device: torch.device) -> None:
         """No state dict holds the buffers, so a model that was built on "meta" lacks them."""
         for name, bounds in self._bounds(device).items():
-            held = self.get_buffer(name)  # whose address a CUDA graph may have
-            setattr(self, name, held.copy_(bounds) if held.device == device else bounds)
+            held = self.get_buffer(name)  # kept if it can be, for a CUDA graph may have its address
+            if held.is_meta or held.device != device or not torch.equal(held, bounds):
+                setattr(self, name, bounds)
 
     def unchecked_rows(self, ids: Tensor) -> Tensor:
         first, last = self.offsets, self.last_rows

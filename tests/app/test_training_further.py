@@ -1,6 +1,7 @@
 """Earlier rows keep their say, however the later ones arrive."""
 
 import copy
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -108,5 +109,7 @@ def test_an_interrupted_continuation_resumes_exactly(tmp_path):
 )
 def test_a_column_that_cannot_be_learnt_any_more_is_named(first, complaint):
     model = Classifier("lr", epochs=1).fit(log().assign(x=first), "click")
+    with warnings.catch_warnings(action="error"):
+        model.partial_fit(log(seed=2).assign(x=first), "click")
     with pytest.warns(UserWarning, match=complaint):
         model.partial_fit(log(seed=1).assign(x=np.arange(600) + 0.5), "click")

@@ -7,7 +7,7 @@ from scipy.special import expit
 
 from iofm_ext import Classifier
 from iofm_ext.data import prepare
-from iofm_ext.job.copies import has_copies
+from iofm_ext.job.copies import copy_counts, has_copies
 
 EFFECTS = np.random.default_rng(0).normal(0, 1.2, 50)
 
@@ -26,6 +26,14 @@ def test_copies_do_not_flatter_the_validation(copied):
     found = model.evaluate(fresh)
     assert found["logloss"] < Classifier().fit(once).evaluate(fresh)["logloss"] + 0.005
     assert model.history_.final["auc"] < found["auc"] + 0.06
+
+
+def test_one_row_with_very_many_copies_does_not_outweigh_the_rest():
+    rows = views(3000, 1)
+    weights = copy_counts(
+        prepare(pd.concat([rows, rows[:600], rows.loc[[7] * 600]]), hold_out=0)[1]
+    )
+    assert weights.sum() == 4200 and 2 <= weights.max() <= 8
 
 
 def test_oversampled_positives_are_copies():

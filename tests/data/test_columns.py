@@ -256,6 +256,7 @@ def test_arrows_newer_types():
         lambda n: f"R$ {n:,}.00",
         lambda n: f"CHF {n}.00",
         lambda n: f"{n}ms",
+        lambda n: f"{n} day{'s' * (n != 77)}",
         lambda n: f"{n} km/h",
     ],
 )
@@ -270,7 +271,9 @@ def test_numbers_with_a_unit_and_durations_are_quantities(spelt):
         saved.encode({"x": ["12 USD"]})
 
 
-@pytest.mark.parametrize("pattern", ["u{}", "SKU {}", "v1.{}", "{}.jpg", "{} Main St", "{}@x.de"])
+@pytest.mark.parametrize(
+    "pattern", ["u{}", "SKU {}", "ICD {}.5", "1000{}A", "v1.{}", "{}.jpg", "{} Main St", "{}@x.de"]
+)
 def test_ids_that_hold_a_number_stay_ids(pattern):
     cells = [pattern.format(n % 300) for n in range(900)]
     assert fitted(open_source({"x": cells}, np.arange(900) % 2))[0].fields[0].kind == "category"

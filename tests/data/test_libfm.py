@@ -120,7 +120,15 @@ def test_an_outlier_leaves_the_other_values_their_size(at):
     values = np.random.default_rng(0).normal(size=(1000, 1))
     values[at] = 1e9
     scaled = fitted(open_source(scipy.sparse.csr_array(values), np.arange(1000) % 2))[1].values
-    assert scaled[at] == 16 and 0.2 < scaled.abs().median() < 0.5
+    assert scaled[at] == 32 and 0.2 < scaled.abs().median() < 0.5
+
+
+def test_a_long_tail_is_no_outlier_whether_or_not_zeros_are_written(file):
+    amounts = np.exp(np.random.default_rng(0).normal(3, 2, 2000)).round(1) * (np.arange(2000) > 999)
+    lines = [f"{n % 2} 0:1 1:{amount}\n" for n, amount in enumerate(amounts)]
+    rows = fitted(file("".join(lines)))[1]
+    assert_same_rows(fitted(file("".join(lines).replace(" 1:0.0\n", "\n")))[1], rows)
+    assert np.corrcoef(rows.values[:, 1], amounts)[0, 1] > 0.9999
 
 
 def test_a_row_of_a_sparse_array_is_one_row():

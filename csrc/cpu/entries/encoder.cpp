@@ -83,7 +83,7 @@ class Tally {
         record.count += record.count < std::numeric_limits<uint32_t>::max();
         record.first = std::min(record.first, place);
         record.last = std::max(record.last, place);
-        record.add_size(values ? std::abs(values[at]) : 1);
+        record.largest = std::max(record.largest, values ? std::abs(values[at]) : 1);
         if (with_neighbours) record.reach = std::max(record.reach, neighbours[at - start]);
       }
     });
@@ -92,8 +92,7 @@ class Tally {
   // Arrays of Record's members, in no order.
   py::tuple arrays() const {
     return py::make_tuple(column(&Record::key), column(&Record::count), column(&Record::first),
-                          column(&Record::last), column(&Record::reach), column(&Record::largest),
-                          column(&Record::mean_log));
+                          column(&Record::last), column(&Record::reach), column(&Record::largest));
   }
 
  private:
@@ -102,15 +101,7 @@ class Tally {
     uint32_t count = 0;
     int32_t first = std::numeric_limits<int32_t>::max(), last = 0;  // places
     uint32_t reach = 0;  // 1 more than the highest index, up to its own, that shares a row with it
-    float largest = 0, mean_log = 0;  // of its absolute values
-
-    void add_size(float size) {
-      if (size == 0) return;
-      const bool is_first = largest == 0;
-      largest = std::max(largest, size);
-      if (size == 1 && mean_log == 0) return;  // as most are
-      mean_log += (std::log(size) - mean_log) / (is_first ? 1 : count);
-    }
+    float largest = 0;   // absolute value
   };
 
   // Record::reach within one row.

@@ -15,9 +15,11 @@ from iofm_ext.data.read.blocks import Block, Column, Place
 _NEARLY_ALL = 0.9
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)", re.ASCII)
 _LETTERS, _NUMBER = r"[^\W\d_]", r"[-+]?(?:\d[\d.,'\s]*)?\d"
-# Without a fraction, a prefix and a number are an id.
-_PREFIXED = re.compile(rf"({_LETTERS}{{1,3}}(?:\$|\.?(?=\s))|[₹₩₽₺₪฿])\s?{_NUMBER}[.,]\d\d?")
-_SUFFIXED = re.compile(rf"{_NUMBER}\s?(°?{_LETTERS}{{1,7}}(?:/{_LETTERS}+|\.)?|[°₽₺₫])")
+# Other prefixes, and one letter at the end of the digits, are how ids and codes look.
+_CURRENCIES = r"[A-Z]{1,3}\$|[₹₩₽₺₪฿]|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|SEK|NOK|DKK|Rs|Rp|kr)\.?"
+_PREFIXED = re.compile(rf"({_CURRENCIES})\s?{_NUMBER}")
+_UNIT = rf"°?{_LETTERS}{{1,7}}(?:/{_LETTERS}+|\.)?|[°₽₺₫]"
+_SUFFIXED = re.compile(rf"{_NUMBER}(?!{_LETTERS}$)\s?({_UNIT})")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,10 @@ class Measure(Number):
         if clock := _CLOCK.fullmatch(text):
             hours, minutes, seconds = map(float, clock.groups("0"))
             return 3600 * hours + 60 * minutes + seconds
-        return text.removeprefix(self.prefix).removesuffix(self.suffix).strip()
+        suffix = (
+            self.suffix if text.endswith(self.suffix) else self.suffix.removesuffix("s")
+        )  # 1 day
+        return text.removeprefix(self.prefix).removesuffix(suffix).strip()
 
     def numbers(self, column: Column, exact: bool = False) -> np.ndarray:
         if not isinstance(column.values, np.ndarray):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iofm_ext.data.encode.features import UNKNOWN, UNKNOWN_NAME, Field, Slots, State
+from iofm_ext.data.encode.units import LARGEST_VALUE, Units
 from iofm_ext.data.limits import MAX_FIELDS, MAX_INDEX, check_fields
 from iofm_ext.data.read.blocks import Block, Entries, positions_within
 from iofm_ext.data.read.libfm import read_field_groups
@@ -17,8 +18,6 @@ from iofm_ext.ops.native import load
 
 _PER_FIELD = MAX_INDEX + 1  # a libffm feature's key is its field and its index in one int64
 _SPARE_FIELDS = 1.25  # index ranges count as fields if the fullest row fills nearly all of them
-_USUAL_SPREAD = 4  # times a feature's geometric mean: its unit, unless no value is as large
-_LARGEST_VALUE = 16  # in that unit
 _ARRAYS = ("keys", "field_of", "id_of", "scales", "field_numbers")
 
 
@@ -30,8 +29,7 @@ class _Tally(NamedTuple):
     first: np.ndarray  # its lowest and highest position in a row; once there are fields, its field
     last: np.ndarray
     reach: np.ndarray  # 1 more than the highest index, up to its own, that shares a row with it
-    largest: np.ndarray  # of its absolute values
-    mean_log: np.ndarray
+    largest: np.ndarray  # absolute value
 
 
 class SparseFeatures:
@@ -44,6 +42,7 @@ class SparseFeatures:
     def __init__(self, settings: EncodeSettings, state: State | None = None) -> None:
         self._settings = settings
         self._lengths: set[int] = set()
+        self._units = Units()
         self.fields: list[Field] = []
         header: dict[str, Any] = state[0] if state else {}
         self.layout: str = header.get("layout", "")
@@ -107,6 +106,7 @@ class SparseFeatures:
         places = self._locate(entries)[0] if self.fields else None
         infers = not self.fields and stated is None and not len(self._groups)
         self._tally.add(lengths, training, entries.indexes, stated, values, places, infers)
+        self._units.add(entries, training)
         self.has_values |= values is not None and bool(((values != 1) & (values != 0)).any())
         self.multi_valued = self.multi_valued or self._repeats_a_field(entries)
         self._lengths.update(np.unique(lengths[training]).tolist())
@@ -135,18 +135,13 @@ class SparseFeatures:
 
         at = places + new.cumsum() - new
         due = (self.id_of[at] == UNKNOWN) & (tally.counts >= (self._settings.min_count or 1))
-        self.scales[at[due]] = 1 / self._units(tally)[due]
+        largest = tally.largest
+        units = self._units.of(keys, largest) if self.guarded else np.maximum(largest, 1)
+        self.scales[at[due]], self._units = 1 / units[due], Units()
         at = at[due][np.argsort(self.field_of[at[due]], kind="stable")]
         counts = np.bincount(self.field_of[at], minlength=len(self.field_numbers))
         self.id_of[at] = self._sizes()[self.field_of[at]] + positions_within(counts)
         self._index()
-
-    def _units(self, tally: _Tally) -> np.ndarray:
-        """By the largest value alone, one outlier would shrink all the others to nothing."""
-        if not self.guarded:
-            return np.maximum(tally.largest, 1)
-        units = np.minimum(tally.largest, _USUAL_SPREAD * np.exp(tally.mean_log, dtype=np.float64))
-        return np.where(units < np.finfo(np.float32).tiny, 1, units)
 
     def _lay_out(self, tally: _Tally) -> None:
         if not len(keys := tally.keys):
@@ -187,7 +182,7 @@ class SparseFeatures:
 
     @property
     def value_bound(self) -> float:
-        return _LARGEST_VALUE if self.guarded else float(np.finfo(np.float32).max)
+        return LARGEST_VALUE if self.guarded else float(np.finfo(np.float32).max)
 
     @cached_property
     def takes_unseen(self) -> np.ndarray:

@@ -168,8 +168,9 @@ class JsonLinesFile(TableFile):
         if not self._keys:
             raise ValueError(f"{self.path} is empty")
         others = (peer._keys for peer in self._peers if isinstance(peer, JsonLinesFile))
-        own, found = set(map(plain_name, self._keys)), dict.fromkeys(chain.from_iterable(others))
-        return self._keys + [key for key in found if plain_name(key) not in own]
+        found = {plain_name(key): key for key in dict.fromkeys(chain.from_iterable(others))}
+        own = set(map(plain_name, self._keys))
+        return self._keys + [key for plain, key in found.items() if plain not in own]
 
     def blocks(self, request: Request) -> Iterator[Block]:
         names = self._names(request)
