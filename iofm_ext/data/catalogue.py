@@ -14,6 +14,7 @@ from iofm_ext.data.read.blocks import positions_within
 from iofm_ext.data.rows import Rows
 
 USER, ITEM = 0, 1  # their fields, and so their slots in a row; the history is the last field
+_FACTS = ("timed", "integer_ids", "half_life")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,7 @@ class Catalogue:
     times: np.ndarray  # [events]; all 0 unless `timed`
     timed: bool
     integer_ids: bool  # whether the log wrote its items as integers
+    half_life: int | None = None  # the later events after which one counts half in `prior`
 
     @property
     def users(self) -> np.ndarray:
@@ -48,7 +50,12 @@ class Catalogue:
     def prior(self) -> np.ndarray:
         """The part of each item's score that is not learnt. A new item gets the median one's."""
         counts = self.popularity
-        return np.log1p(np.where(counts, counts, np.median(counts[counts > 0]))).astype(np.float32)
+        if self.half_life:
+            later = len(self.times) - np.sort(self.times).searchsorted(self.times, "right")
+            weights = 0.5 ** (later / self.half_life)
+            counts = np.bincount(self.seen, weights / weights.mean(), len(counts))
+        usual = np.median(counts[counts >= min(counts.max(), 1)])
+        return np.log1p(np.where(self.popularity, counts, usual)).astype(np.float32)
 
     def including(
         self, users: np.ndarray, items: np.ndarray, times: np.ndarray
@@ -104,7 +111,7 @@ class Catalogue:
         return f"{checksum:08x}"
 
     def state(self) -> State:
-        header = {"widths": self.items.widths, "timed": self.timed, "integer_ids": self.integer_ids}
+        header = {name: getattr(self, name) for name in _FACTS} | {"widths": self.items.widths}
         arrays = {name: tensor.numpy() for name, tensor in self.items.tensors().items()}
         return header, arrays | {"starts": self.starts, "seen": self.seen, "times": self.times}
 
@@ -114,7 +121,7 @@ class Catalogue:
         ids, values = (torch.from_numpy(arrays[name]) for name in ("ids", "values"))
         starts, seen, times = (arrays[name] for name in ("starts", "seen", "times"))
         items = Rows(ids, values, header["widths"])
-        return cls(items, starts, seen, times, header["timed"], header["integer_ids"])
+        return cls(items, starts, seen, times, **{name: header[name] for name in _FACTS})
 
 
 def pair_keys(users: np.ndarray, items: np.ndarray) -> np.ndarray:

@@ -95,7 +95,9 @@ def read_log(
     else:
         starts = np.pad(known.starts, (0, len(starts) - len(known.starts)), "edge")
         integers &= known.integer_ids
-        catalogue = replace(known, items=features, starts=starts, integer_ids=integers)
+        catalogue = replace(
+            known, items=features, starts=starts, integer_ids=integers, half_life=None
+        )
     return Log(encoder, rows, times, catalogue)
 
 

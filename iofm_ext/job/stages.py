@@ -22,6 +22,7 @@ from iofm_ext.job.output import (
     trust,
 )
 from iofm_ext.job.plan import Plan
+from iofm_ext.job.recency import half_life
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.models import Model
 from iofm_ext.training import History, distributed, predict_scores
@@ -85,7 +86,13 @@ def run(job: Job, progress: bool = False, on_check: OnCheck | None = None) -> Tr
         first.say(f"scores are the probability of the class {encoder.classes[1]!r}")
     # Without a refit too, users have seen the items that were held out.
     whole = job.dataset.whole(plan) if plan.task == "recommend" and last is first else last.split
-    catalogue = whole.positives.catalogue if whole.positives else None
+    catalogue = None
+    if whole.positives:
+        known = job.continue_from and job.continue_from.catalogue
+        events = half_life(first.model, job.split, plan, known.half_life if known else None)
+        catalogue = replace(whole.positives.catalogue, half_life=events)
+        if events:
+            first.say(f"items go out of fashion: popularity fades by half in {events:,} rows")
     return TrainedModel(
         plan, last.model, encoder, output, history, job.readers, last.evidence(), catalogue, crosses
     )

@@ -389,3 +389,15 @@ def test_resuming_refuses_other_features_or_times(tmp_path, changed):
     run(PAST, ITEMS)
     with pytest.raises(ValueError, match="item features and histories"):
         run(*changed)
+
+
+def test_items_that_have_gone_out_of_fashion_are_not_recommended(tmp_path):
+    random, time = np.random.default_rng(0), np.arange(6000)
+    items = (time / 12 - random.exponential(15, len(time))).astype(int)
+    news = pd.DataFrame(
+        {"user": random.integers(1000, size=len(time)), "item": items, "time": time}
+    )
+    Recommender(time="time", **BRIEF).fit(news[:5800]).save(tmp_path / "model")
+    model = iofm_ext.load(tmp_path / "model")
+    assert (best(model, range(50))["item"] > 400).mean() > 0.9
+    assert (best(model.partial_fit(news[5800:]), range(50))["item"] > 400).mean() > 0.9
