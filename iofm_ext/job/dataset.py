@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Dataset:
     earlier: Encoder | None  # to grow
     folder: PathLike  # for the cache
     format1: bool  # whether the run began with checkpoints of that format
+    label_range: tuple[float, float] | None  # of a regression that is trained further
 
     def split(self, plan: Plan) -> Split:
         """With the validation rows that were given, or else those that the plan holds out."""
@@ -50,6 +52,9 @@ class Dataset:
         encoder, rows, valid = prepare(*arguments, format1=self.format1)
         if valid and self.valid is not None and plan.negative_rate < 1 and not self.format1:
             valid = down_sampled_alike(valid, rows, plan.negative_rate)
+        if self.label_range and isinstance(rows, Rows) and not self.format1:
+            low, high = (end - encoder.label_origin for end in self.label_range)
+            rows = _without_outliers(rows, low, high)
         return Split(encoder, rows, valid)
 
     def _thinned(self, plan: Plan, unit: float) -> Split:
@@ -63,3 +68,20 @@ class Dataset:
         held = encoder.joined(valid, labelled=True)
         train = Rows.concat(train) if isinstance(rows, Rows) else train
         return Split(encoder, train, held if len(held) else None)
+
+
+def _without_outliers(rows: Rows, low: float, high: float) -> Rows:
+    """One slip in a small batch would undo a model, with no earlier rows there to outweigh it.
+
+    Many labels far outside the known range are a real change, and so are all of a tiny batch.
+    """
+    assert rows.labels is not None
+    capped = rows.labels.clamp(2 * low - high, 2 * high - low)
+    count = int((capped != rows.labels).sum())
+    if low == high or not 0 < count <= max(len(rows) // 100, len(rows) > 2):
+        return rows
+    warnings.warn(
+        f"{count:,} labels lie far outside all earlier ones, and are trained on as less extreme",
+        stacklevel=2,
+    )
+    return replace(rows, labels=capped)

@@ -87,6 +87,7 @@ def decide(
         earlier.encoder if earlier else None,
         cache_folder or tempfile.gettempdir(),
         checkpoints.format == 1,
+        continue_from.output.bounds if continue_from else None,
     )
     dataset: Dataset | LogDataset
     if draft.task == "recommend":

@@ -102,10 +102,9 @@ def can_cross(size: Size, continued: TrainedModel | None) -> bool:
 
 def crosses(plan: Plan, size: Size, continued: TrainedModel | None) -> bool:
     """Someone who names another model wants that one alone."""
+    usual = plan.model in ("iofm", "deepiofm") or not {"model", "preset"} & plan.stated.keys()
     return continued is not None or (
-        plan.model in ("iofm", "deepiofm")
-        and plan.task in ("binary", "regression")
-        and size.rows <= _REFIT_UP_TO_ROWS
+        usual and plan.task in ("binary", "regression") and size.rows <= _REFIT_UP_TO_ROWS
     )
 
 

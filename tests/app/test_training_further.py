@@ -113,3 +113,15 @@ def test_a_column_that_cannot_be_learnt_any_more_is_named(first, complaint):
         model.partial_fit(log(seed=2).assign(x=first), "click")
     with pytest.warns(UserWarning, match=complaint):
         model.partial_fit(log(seed=1).assign(x=np.arange(600) + 0.5), "click")
+
+
+def test_one_wild_label_does_not_undo_a_regression():
+    def sales(rows, seed):
+        random = np.random.default_rng(seed)
+        shop = random.integers(30, size=rows)
+        return {"shop": shop}, np.sin(shop) + random.normal(0, 0.3, rows)
+
+    model, (rows, labels) = Regressor().fit(*sales(3000, 0)), sales(500, 1)
+    before, labels[0] = model.score(*sales(2000, 2)), 9999
+    with pytest.warns(UserWarning, match="far outside"):
+        assert model.partial_fit(rows, labels).score(*sales(2000, 2)) > before - 0.01
