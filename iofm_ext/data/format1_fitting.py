@@ -79,7 +79,7 @@ class _NumberCoder(NumberCoder):
 
 
 class _DateCoder(DateCoder):
-    def _settle_spill(self) -> None:
+    def _settle_latest(self, days: np.ndarray, rows: np.ndarray) -> None:
         pass
 
     def _parts_to_come(self, varied: list[str]) -> list[str]:

@@ -295,6 +295,16 @@ def test_a_month_that_has_only_begun_gets_no_id(start, stop, months):
     assert (rows.ids > 0).all()
 
 
+@pytest.mark.parametrize(
+    ("start", "expected"), [("2023-10-01", ["2024", "3"]), ("2023-01-01", ["2024", "11"])]
+)
+def test_the_future_is_like_the_last_month_unless_there_are_seasons(start, expected):
+    moments = pd.date_range(start, "2024-03-20")
+    encoder = fitted(open_source({"at": moments}, np.arange(len(moments)) % 2))[0]
+    rows = encoder.encode({"at": ["2025-11-05"]})
+    assert names(encoder, rows, 0) + names(encoder, rows, 1) == expected
+
+
 def test_monthly_dates_keep_their_last_month():
     moments = pd.date_range("2024-01-01", periods=3, freq="MS").repeat(9)
     encoder = fitted(open_source({"at": moments}, np.arange(27) % 2))[0]

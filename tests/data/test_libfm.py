@@ -102,16 +102,16 @@ def test_libffm_with_missing_and_repeated_fields(file):
     encoder, rows = fitted(file("1 0:5:0.5 2:5:1 2:6:0.25\n0 2:6:1\n"))
     assert rows.widths == (1, 2)
     assert rows.ids.tolist() == [[1, 1, 2], [-1, 2, -1]]
-    assert rows.values.tolist() == [[1, 1, 0.25], [0, 1, 0]]
+    assert rows.values.tolist() == [[0.5, 1, 0.25], [0, 1, 0]]
     assert encoder.encode(file("0:9:1 1:5:1 7:5:1\n")).ids.tolist() == [[0, -1]]
     with pytest.raises(ValueError, match="this is libFM"):
         encoder.encode(file(CLEAN))
 
 
 def test_values_are_scaled_and_survive_saving(file):
-    path = file("1 0:2000 1:0.002\n0 0:-4000 1:0.0005\n")
+    path = file("1 0:2000 1:0.002\n0 0:-4000 1:0.0005\n" * 10)
     encoder, rows = fitted(path)
-    assert rows.values.tolist() == [pytest.approx([0.5, 1]), pytest.approx([-1, 0.25])]
+    assert rows.values[:2].tolist() == [pytest.approx([0.5, 1]), pytest.approx([-1, 0.25])]
     assert_same_rows(Encoder.from_state(*encoder.state()).encode(path, labelled=True), rows)
 
 

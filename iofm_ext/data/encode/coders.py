@@ -14,7 +14,7 @@ from iofm_ext.data.cells.numbers import Normalised
 from iofm_ext.data.cells.text import Text
 from iofm_ext.data.encode.features import Field
 from iofm_ext.data.encode.vocabulary import Counts, Vocabulary
-from iofm_ext.data.read.blocks import Column, factorised, positions_within
+from iofm_ext.data.read.blocks import Column, Place, factorised, positions_within
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.data.settings import EncodeSettings
 from iofm_ext.data.spelling import MISSING, meaning
@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
 Encoded = tuple[np.ndarray, np.ndarray | None]  # a field's ids and values: [rows] or [rows, slots]
 
+_NO_PLACE = Place("")
 _ROWS_TO_JUDGE = 100  # fewer say too little to drop a column
-_SPILL_DAYS, _DAY = 2, 86_400
+_DAY, _BEGUN_DAYS, _ROWS_FOR_A_MONTH = 86_400, 2, 1_000
+_SLOW_PARTS = PARTS[:2]  # the year and the month
 _CELLS_TO_JUDGE = 20  # whether dates are written as numbers
 
 
@@ -136,15 +138,19 @@ class DateCoder(Coder):
         super().__init__(*arguments)
         self._days: Counter[float] = Counter()  # training rows, by the day since 1970
 
-    def _parts(self, column: Column, seconds: np.ndarray) -> dict[str, Column]:
+    def _beyond(self, parts: dict[str, Any]) -> list[tuple[str, int, Any]]:
+        """The parts that stop at their latest value in training, with it and with who is later."""
+        if not (latest := self.facts.get("latest")):
+            return []
+        late = parts["year"] * 12 + parts["month"] > latest["year"] * 12 + latest.get("month", 12)
+        return [(part, value, late) for part, value in latest.items()]
+
+    def _parts(self, seconds: np.ndarray) -> dict[str, Column]:
         parts = calendar_parts(seconds)
-        if "spill" in self.facts:
-            year, month = self.facts["spill"]
-            early = (parts["year"] == year) & (parts["month"] == month)
-            for part, before in _month_before(year, month).items():
-                parts[part][early & (parts["day"] <= _SPILL_DAYS)] = before
+        for part, latest, late in self._beyond(parts):
+            parts[part][late] = latest
         return {
-            part: Column(column.name, *factorised(parts[part]), column.place)
+            part: Column(self.column, *factorised(parts[part]), _NO_PLACE)
             for part in self.vocabularies or parts
         }
 
@@ -152,26 +158,44 @@ class DateCoder(Coder):
         if not all(isinstance(meaning(cell), str) for cell in column.values[:_CELLS_TO_JUDGE]):
             self.facts["numeric"] = True
         counts, seconds = column.totals(training), self.format.seconds(column)
-        for part, numbers in self._parts(column, seconds).items():
-            self.counts[part].add(self.key_format.keys(numbers), numbers.totals(counts))
+        for part, numbers in self._parts(seconds).items():
+            now = counts * np.isnan(seconds) if part in _SLOW_PARTS else counts  # see `finish`
+            self.counts[part].add(self.key_format.keys(numbers), numbers.totals(now))
         seen = (counts > 0) & ~np.isnan(seconds)
         days, at = np.unique(seconds[seen] // _DAY, return_inverse=True)
         self._days.update(dict(zip(days.tolist(), np.bincount(at, counts[seen]), strict=True)))
 
-    def _settle_spill(self) -> None:
-        """A log may end just inside a month, whose id would then carry one evening's luck."""
-        last = max(self._days, default=0)
-        end = {part: int(n[0]) for part, n in calendar_parts(np.array([last * _DAY])).items()}
-        first = last - end["day"] + 1
-        if end["day"] <= _SPILL_DAYS and any(first - n in self._days for n in (1, 2, 3)):
-            self.facts["spill"] = [end["year"], end["month"]]
-            rows = int(sum(self._days[first + n] for n in range(_SPILL_DAYS)))
-            for part, before in _month_before(*self.facts["spill"]).items():
-                self.counts[part].add([end[part], before], np.array([-rows, rows]))
-                self.counts[part].of = +Counter(self.counts[part].of)
+    def finish(self) -> None:
+        days, rows = np.array(sorted(self._days.items())).reshape(-1, 2).T
+        self._days.clear()
+        self._settle_latest(days, rows)
+        for part, numbers in self._parts(days * _DAY).items():
+            if part in _SLOW_PARTS:
+                self.counts[part].add(self.key_format.keys(numbers), numbers.totals(rows))
+        super().finish()
+
+    def _settle_latest(self, days: np.ndarray, rows: np.ndarray) -> None:
+        """What is to come is more like the last month than like the mean of all months.
+
+        One that has only begun would carry an evening's luck, and so is still to come.
+        """
+        parts = calendar_parts(days * _DAY)
+        if self.vocabularies:  # the last month's id follows a trickle better than a new one
+            late = [rows[late] for _, _, late in self._beyond(parts)]
+            if not late or len(late[0]) <= _BEGUN_DAYS or late[0].sum() < _ROWS_FOR_A_MONTH:
+                return
+        if not len(days):
+            return
+        begun = parts["day"][-1]
+        before = days[days <= days[-1] - begun]
+        daily = len(before) and days[-1] - begun - before[-1] <= _BEGUN_DAYS
+        count = len(before) if daily and begun <= _BEGUN_DAYS else len(days)
+        known = self.vocabularies["month"].values if "month" in self.vocabularies else []
+        seasonal = {*parts["month"][:count], *known} >= set(range(1, 13))
+        stopping = _SLOW_PARTS[:1] if seasonal else _SLOW_PARTS
+        self.facts["latest"] = {part: int(parts[part][count - 1]) for part in stopping}
 
     def _choose_fields(self) -> None:
-        self._settle_spill()
         varied = [part for part, n in self.counts.items() if len(n.of.keys() - {MISSING}) > 1]
         parts = {*varied, *self._parts_to_come(varied)}
         self.vocabularies = {part: Vocabulary(self.key_format) for part in PARTS if part in parts}
@@ -185,7 +209,7 @@ class DateCoder(Coder):
     def encode(self, column: Column) -> list[Encoded]:
         return [
             (column.per_row(numbers.per_row(self.vocabularies[part].ids(numbers))), None)
-            for part, numbers in self._parts(column, self.format.seconds(column)).items()
+            for part, numbers in self._parts(self.format.seconds(column)).items()
         ]
 
     def emit(self, graph: CellGraph) -> list[FieldValues]:
@@ -195,16 +219,9 @@ class DateCoder(Coder):
             self.column, np.float64, f"date: seconds or milliseconds since 1970, or {spelt}"
         )
         parts = graph.calendar_parts(cells, digits, numeric)
-        if "spill" in self.facts:
-            year, month = self.facts["spill"]
-            early = parts["year"].equals(year) & parts["month"].equals(month)
-            for part, before in _month_before(year, month).items():
-                parts[part] = parts[part].unless(early & (parts["day"] < _SPILL_DAYS + 1), before)
+        for part, latest, late in self._beyond(parts):
+            parts[part] = parts[part].unless(late, latest)
         return [graph.field(v.emit(graph, parts[part])) for part, v in self.vocabularies.items()]
-
-
-def _month_before(year: int, month: int) -> dict[str, int]:
-    return {"year": year - (month == 1), "month": (month - 2) % 12 + 1}
 
 
 class ListCoder(Coder):

@@ -22,7 +22,7 @@ from iofm_ext.data.settings import EncodeSettings
 from iofm_ext.data.spelling import MISSING_WORDS
 
 _WIDE_KINDS = ("multi", "history", "knots", "vector")
-_DESCRIBED_FACTS = ("knots", "mean", "deviation", "spill")
+_DESCRIBED_FACTS = ("knots", "mean", "deviation", "latest")
 _TILE_ROWS = 2_000
 _MOST_LIST_SLOTS = 2**22  # of a block, once its lists are padded to the longest
 _RULES = [
@@ -44,7 +44,7 @@ _RULES = [
     "Else the id is 0.",
     "Kind 'date': the key is the field's part of the moment in UTC, as a number, or '' if there is "
     "none. Monday is weekday 1. The format's digits, if any, say how a number spells a moment. "
-    "If there is a spill, [year, month], that month's days 1 and 2 have the year and month before.",
+    "A moment after the field's latest, a year and perhaps a month, has those as its parts.",
     "Format 'measure': as 'number', without the format's prefix and suffix. H:MM:SS and M:SS are "
     "seconds.",
     "Kinds 'multi' and 'history': split the cell at the format's separator. Each item finds its id "

@@ -9,6 +9,7 @@ from iofm_ext.data.read.blocks import Entries
 
 LARGEST_VALUE = 32  # in units; it clips only what is far above nearly all training values
 _USUAL, _HIGH, _HIGH_IN_UNITS = 0.9, 0.995, 4  # two quantiles
+_SMALL = 1 / 8  # from here to 1, sizes are likely to be meant, as in normalised rows
 _FEWEST_VALUES, _MOST_VALUES = 20, 2**19
 
 
@@ -37,7 +38,7 @@ class Units:
             self._share *= share
 
     def of(self, keys: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        """`keys` ascend. A feature with few values in the sample keeps its `largest`."""
+        """`keys` ascend. A feature that the sample hardly has is only ever scaled down."""
         sizes = self._sizes[np.lexsort((self._sizes, self._keys))]
         found, counts = np.unique(self._keys, return_counts=True)
         usual, high = (
@@ -45,6 +46,7 @@ class Units:
             for quantile in (_USUAL, _HIGH)
         )
         known = (counts >= _FEWEST_VALUES) & np.isin(found, keys)
-        units = largest.copy()
+        units = np.maximum(largest, 1)
         units[keys.searchsorted(found[known])] = np.maximum(usual, high / _HIGH_IN_UNITS)[known]
-        return np.where(units < np.finfo(np.float32).tiny, 1, units)
+        units[(units > _SMALL) & (units < 1)] = 1
+        return np.maximum(units, np.finfo(np.float32).tiny)
