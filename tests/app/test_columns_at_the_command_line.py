@@ -120,3 +120,11 @@ def test_a_kept_column_whose_type_drifts_is_named(saved, tmp_path):
         log(9).assign(qty=cell).to_parquet(tmp_path / f"{name}.pq")
     flags = ["--keep", "qty", "--out", tmp_path / "scores.parquet"]
     assert "'qty' is int64 in some" in refusal("predict", saved, tmp_path / "*.pq", *flags)
+
+
+def test_a_long_vector_is_learnt_from_few_rows():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(1500, 64))
+    labels = vectors @ random.normal(size=64) / 4 + random.normal(size=1500)
+    model = iofm_ext.Regressor().fit({"text": vectors[:700]}, labels[:700])
+    assert model.score({"text": vectors[700:]}, labels[700:]) > 0.6

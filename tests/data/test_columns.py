@@ -113,7 +113,7 @@ def test_a_vector_keeps_its_positions_in_every_form():
     matrix = np.random.default_rng(0).normal(3, 2, (50, 4)).astype(np.float32)
     encoder, rows = one_column(matrix)
     assert rows.ids[:, :4].unique(dim=0).tolist() == [[1, 2, 3, 4]]
-    expected = (matrix - matrix.mean(0)) / matrix.std(0) / 2
+    expected = (matrix - matrix.mean(0)) / matrix.std(0) / 4**0.25
     torch.testing.assert_close(rows.values[:, :4], torch.from_numpy(expected))
     lists = matrix.tolist()
     for form in (lists, list(map(json.dumps, lists)), [" ".join(map(str, v)) for v in lists]):

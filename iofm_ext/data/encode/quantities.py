@@ -214,8 +214,9 @@ class ValueCoder(Coder):
         if not self.vocabularies:
             mean, square = self._moments[1:] / np.maximum(self._moments[0], 1)
             deviation = np.sqrt(np.maximum(square - mean**2, 0))
+            gain = len(mean) ** 0.25  # or the decay that suits ids would flatten a long vector
             self.facts["mean"] = (self._origin + mean).tolist()
-            self.facts["deviation"] = np.where(deviation > 0, deviation, 1).tolist()
+            self.facts["deviation"] = (np.where(deviation > 0, deviation, 1) / gain).tolist()
             self.facts["binned"] = True
             self.vocabularies[""] = Vocabulary(self.format, edges=list(range(1, len(mean))))
 
