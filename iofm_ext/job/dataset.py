@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -29,7 +28,8 @@ class Dataset:
     earlier: Encoder | None  # to grow
     folder: PathLike  # for the cache
     format1: bool  # whether the run began with checkpoints of that format
-    label_range: tuple[float, float] | None  # of a regression that is trained further
+    label_limits: tuple[float, float] | None = None  # of rows in memory
+    merged: bool = False  # whether the weights stand for copies
 
     def split(self, plan: Plan) -> Split:
         """With the validation rows that were given, or else those that the plan holds out."""
@@ -44,7 +44,7 @@ class Dataset:
     def without_copies(self, plan: Plan) -> Dataset:
         rows = self.whole(plan).rows
         weights = copy_counts(read(rows, 0, len(rows)))
-        return replace(self, source=open_source(self.source, weights=weights))
+        return replace(self, source=open_source(self.source, weights=weights), merged=True)
 
     def _encoded(self, plan: Plan, hold_out: float) -> Split:
         settings, cache = plan.encode_settings, self.folder if plan.cache else None
@@ -52,9 +52,9 @@ class Dataset:
         encoder, rows, valid = prepare(*arguments, format1=self.format1)
         if valid and self.valid is not None and plan.negative_rate < 1 and not self.format1:
             valid = down_sampled_alike(valid, rows, plan.negative_rate)
-        if self.label_range and isinstance(rows, Rows) and not self.format1:
-            low, high = (end - encoder.label_origin for end in self.label_range)
-            rows = _without_outliers(rows, low, high)
+        if (limits := self.label_limits) and isinstance(rows, Rows):
+            rows = _capped(rows, limits)
+            valid = _capped(valid, limits) if valid and self.valid is None else valid
         return Split(encoder, rows, valid)
 
     def _thinned(self, plan: Plan, unit: float) -> Split:
@@ -70,18 +70,6 @@ class Dataset:
         return Split(encoder, train, held if len(held) else None)
 
 
-def _without_outliers(rows: Rows, low: float, high: float) -> Rows:
-    """One slip in a small batch would undo a model, with no earlier rows there to outweigh it.
-
-    Many labels far outside the known range are a real change, and so are all of a tiny batch.
-    """
+def _capped(rows: Rows, limits: tuple[float, float]) -> Rows:
     assert rows.labels is not None
-    capped = rows.labels.clamp(2 * low - high, 2 * high - low)
-    count = int((capped != rows.labels).sum())
-    if low == high or not 0 < count <= max(len(rows) // 100, len(rows) > 2):
-        return rows
-    warnings.warn(
-        f"{count:,} labels lie far outside all earlier ones, and are trained on as less extreme",
-        stacklevel=2,
-    )
-    return replace(rows, labels=capped)
+    return replace(rows, labels=rows.labels.clamp(*limits))

@@ -12,22 +12,19 @@ import torch
 
 from iofm_ext import models, presets
 from iofm_ext.data import open_source
-from iofm_ext.data.log import read_log
 from iofm_ext.job import defaults
-from iofm_ext.job.copies import has_copies
 from iofm_ext.job.dataset import Dataset, Split
 from iofm_ext.job.log_dataset import LogDataset
 from iofm_ext.job.plan import KEYWORDS, Plan
 from iofm_ext.job.result import TrainedModel
 from iofm_ext.job.resuming import Checkpoints
-from iofm_ext.job.weights import rate_worth, weigh
+from iofm_ext.job.splitting import split_log, split_rows
 from iofm_ext.ops.backends import resolve
 from iofm_ext.options import (
     ANEW,
     FIXED,
     OPTIONS,
     ModelOptions,
-    RoleOptions,
     TrainSettings,
     declared_in,
     layered,
@@ -36,11 +33,7 @@ from iofm_ext.options import (
 )
 from iofm_ext.training import choose_device, distributed
 from iofm_ext.training.access import Readers
-from iofm_ext.training.sources import read, sample
 from iofm_ext.training.storage import PathLike
-from iofm_ext.training.towers import RECOMMENDING
-
-_SAMPLED_ROWS = 1_000
 
 
 @dataclass(frozen=True)
@@ -87,15 +80,14 @@ def decide(
         earlier.encoder if earlier else None,
         cache_folder or tempfile.gettempdir(),
         checkpoints.format == 1,
-        continue_from.output.bounds if continue_from else None,
     )
     dataset: Dataset | LogDataset
     if draft.task == "recommend":
-        draft, dataset, split, size = _logged(draft, chosen, opened, items, continue_from)
+        draft, dataset, split, size = split_log(draft, chosen, opened, items, continue_from)
     elif items is not None:
         raise ValueError(f"items does not apply to {draft.task}")
     else:
-        draft, dataset, split, size = _encoded(draft, chosen, opened, continue_from)
+        draft, dataset, split, size = split_rows(draft, chosen, opened, continue_from)
 
     suggested = (
         defaults.for_training_further(draft.model, size, continue_from)
@@ -176,100 +168,6 @@ def _check_recommender(draft: Plan) -> None:
         raise ValueError("the recommend task trains in one process")
     if draft.dropout or draft.batch_norm or draft.model_options:
         raise ValueError("dropout, batch_norm and model_options do not apply to recommend")
-
-
-def _logged(
-    draft: Plan, chosen: dict[str, Any], opened: Dataset, items: Any, continued: TrainedModel | None
-) -> tuple[Plan, LogDataset, Split, defaults.Size]:
-    """As `_encoded`, for a log of positives."""
-    if chosen.get("model", "fm") not in RECOMMENDING:
-        raise ValueError(
-            f"the recommend task takes the models {', '.join(RECOMMENDING)}, not "
-            f"{draft.model_name}: it searches a catalogue by their dot products"
-        )
-    options = layered(defaults.for_reading_a_log(opened.source.estimate_rows(), continued), chosen)
-    plan = replace(draft, **options)
-    table = None if items is None else open_source(items, reading=plan.reading)
-    earlier = (
-        (continued.encoder, continued.catalogue) if continued and continued.catalogue else None
-    )
-    log = read_log(opened.source, table, plan.encode_settings, earlier)
-    dataset = LogDataset(log, opened.valid)
-    split = dataset.split(plan)
-    weights = read(split.rows, 0, len(split.rows)).tensors()["weights"].double()
-    if not weights.any():
-        raise ValueError("every training row has a weight of zero")
-    observations = float(weights.sum() ** 2 / weights.square().sum())
-    plan = plan if opened.valid is None else replace(plan, hold_out=0)
-    plan, size = _measured(plan, chosen, split, observations)
-    return plan, dataset, split, replace(size, apart=len(log.rows) > 1.02 * size.rows)
-
-
-def _encoded(
-    draft: Plan, chosen: dict[str, Any], dataset: Dataset, continued: TrainedModel | None
-) -> tuple[Plan, Dataset, Split, defaults.Size]:
-    """Settle how the rows are stored and held out, encode them so, and measure them."""
-    estimate = dataset.source.estimate_rows()
-
-    def settled(observations: float, **more: Any) -> Plan:
-        suggested = defaults.for_reading(draft.model, estimate, observations, continued)
-        if dataset.format1:
-            suggested |= defaults.for_reading_format1(estimate)
-        options = layered(suggested, chosen, more)
-        if dataset.valid is not None:
-            options["hold_out"] = 0
-        return replace(draft, **options)
-
-    plan = settled(estimate)
-    split = dataset.split(plan)
-    if not len(split.rows):
-        raise ValueError("there are no training rows")
-    for role, name in within(plan.stated, RoleOptions).items():
-        if role != "time" and getattr(read(split.rows, 0, 1), f"{role}s") is None:
-            raise ValueError(f"the training data has no column {name!r} for the {role}")
-
-    at_random = plan.hold_out and not (plan.time or plan.group or dataset.format1)
-    if copied := at_random and has_copies(split.rows):
-        dataset = dataset.without_copies(plan)
-        split = dataset.split(plan)
-    held = [split.valid] if plan.hold_out and split.valid is not None else []
-    weighing = weigh(split.rows, *held)
-    observations = weighing.observations * len(split.rows) / sum(map(len, [split.rows, *held]))
-    # Only the encoded rows show that they are counts.
-    if weighing.unit and plan.task != "ranking" and not (dataset.format1 or copied):
-        plan = settled(weighing.observations, count_unit=weighing.unit)
-        split = dataset.split(plan)
-        observations = weighing.observations * (1 - plan.hold_out)
-    elif plan.task == "binary":
-        observations *= rate_worth(split.rows)
-
-    plan, size = _measured(plan, chosen, split, observations)
-    free = chosen.get("crosses", True) and not ("single_ids" in chosen or dataset.format1)
-    if free and defaults.keeps_single_ids(plan, size, split.encoder.field_dims):
-        plan = replace(plan, single_ids=True)
-        split = dataset.split(plan)
-        plan, size = _measured(plan, chosen, split, observations)
-    apart = bool(plan.time) or plan.group in split.encoder.columns
-    return plan, dataset, split, replace(size, apart=apart)
-
-
-def _measured(
-    plan: Plan, chosen: dict[str, Any], split: Split, observations: float
-) -> tuple[Plan, defaults.Size]:
-    """The plan with its model and with what the split has shown, and the split's size."""
-    encoder, validated = split.encoder, split.valid is not None
-    roles = {role: getattr(encoder.settings, role) for role in declared_in(RoleOptions)}
-    hold_out = plan.hold_out if validated else 0
-    plan = replace(plan, **roles, hold_out=hold_out, observations=observations)
-    dims = encoder.field_dims[:-1] if split.positives else encoder.field_dims  # less the history
-    fields = len(dims)
-    if encoder.fieldless:
-        some = sample(split.rows, _SAMPLED_ROWS)
-        fields = max(round(some.used_slots / len(some)), 1)
-    size = defaults.Size(
-        plan.task, len(split.rows), observations, fields, sum(dims), encoder.fieldless, validated
-    )
-    return replace(plan, model=chosen.get("model") or defaults.model_name(size)), size
 
 
 def _fm_plan(

@@ -24,6 +24,7 @@ _FEWEST_REPEATS = 5  # that chance must predict, before their absence means anyt
 class Weighing:
     observations: float  # how many unweighted rows would tell as much
     unit: float | None = None  # the weight of one observation, if the weights are counts
+    ceiling: float | None = None  # for held-out rows, where a few weights dwarf the others
 
 
 def weigh(*sources: Source) -> Weighing:
@@ -33,11 +34,12 @@ def weigh(*sources: Source) -> Weighing:
         return Weighing(size)
     total = squares = 0.0
     smallest, divisor, whole = np.inf, 0, True
-    sample = []
+    sample, spread = [], []
     for rows in (rows for source in sources for rows in scan(source)):
         assert rows.weights is not None and rows.labels is not None
         weights = rows.weights.double().numpy()
         total, squares = total + weights.sum(), squares + weights @ weights
+        spread.append(weights[:: -(-size // _SAMPLED_ROWS)])
         smallest = weights.min(initial=smallest, where=weights > 0)
         if whole := whole and bool(((weights % 1 == 0) & (weights < 2**62)).all()):
             divisor = int(np.gcd.reduce(weights.astype(np.int64), initial=divisor))
@@ -54,7 +56,20 @@ def weigh(*sources: Source) -> Weighing:
     if total > size * smallest and _is_aggregated(cells, labels):
         unit = float(divisor if whole else smallest)
         return Weighing(total / unit, unit)
-    return Weighing(total**2 / squares)  # Kish's effective size
+    return _tempered(total**2 / squares, np.concatenate(spread), size)
+
+
+def _tempered(effective: float, weights: np.ndarray, size: int) -> Weighing:
+    """By Kish's `effective` size alone, a few giants would make thousands of rows count as ten.
+
+    A weight that many rows share is a class's, and does leave only those rows to learn from.
+    """
+    ceiling = float(np.quantile(weights, 0.99))
+    if not ceiling or np.count_nonzero(weights == weights.max()) > 2:
+        return Weighing(effective)
+    weights = weights.clip(max=ceiling)
+    tempered = size * weights.mean() ** 2 / np.mean(weights**2)
+    return Weighing(tempered, None, ceiling) if tempered > 2 * effective else Weighing(effective)
 
 
 def rate_worth(source: Source) -> float:

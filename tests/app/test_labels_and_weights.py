@@ -84,3 +84,12 @@ def test_rates_are_split_into_clicks_and_misses():
     torch.testing.assert_close(both, torch.arange(50.0))
     assert float(valid.weights.sum()) == pytest.approx(2000, rel=0.1)
     assert not torch.allclose(train.labels, valid.labels)
+
+
+def test_a_few_giant_weights_do_not_flatten_the_model():
+    random = np.random.default_rng(0)
+    shop, weights = random.integers(100, size=6000), np.ceil(random.pareto(1.2, 4000))
+    rows = pd.DataFrame({"shop": shop, "price": random.normal(size=6000)})
+    sales, weights[:2] = np.sin(shop) + rows["price"] + random.normal(0, 0.5, 6000), [3e3, 5e3]
+    model = iofm_ext.Regressor().fit(rows[:4000], sales[:4000], weights)
+    assert model.plan_.observations > 500 and model.score(rows[4000:], sales[4000:]) > 0.7

@@ -123,5 +123,14 @@ def test_one_wild_label_does_not_undo_a_regression():
 
     model, (rows, labels) = Regressor().fit(*sales(3000, 0)), sales(500, 1)
     before, labels[0] = model.score(*sales(2000, 2)), 9999
-    with pytest.warns(UserWarning, match="far outside"):
+    with pytest.warns(UserWarning, match="1 of the labels, such as 9999"):
         assert model.partial_fit(rows, labels).score(*sales(2000, 2)) > before - 0.01
+    with pytest.warns(UserWarning, match="such as -9999"):
+        assert Regressor().fit(rows, -labels).score(rows, -sales(500, 1)[1]) > before - 0.05
+
+
+def test_labels_that_have_all_moved_are_no_outliers():
+    rows, labels = {"shop": np.arange(600) % 9}, np.arange(600) % 9 + np.arange(600) / 600
+    with warnings.catch_warnings(action="error"):
+        model = Regressor(epochs=1).fit(rows, labels).partial_fit(rows, 100 * labels)
+    assert model.predictor_.output.bounds[1] == pytest.approx(100 * labels.max())
