@@ -63,6 +63,7 @@ CASES: dict[str, Callable[[pd.DataFrame, Path], Any]] = {
     "vectors.parquet": _with(lambda rng, rows: list(_vectors(rng, rows).astype(np.float32))),
     "vectors.csv": _with(lambda rng, rows: _vectors(rng, rows).tolist()),
     "hours.csv": _with(lambda rng, rows: 14102100 + rng.integers(24, size=rows), "hour"),
+    "amounts.csv": _with(lambda rng, rows: [f"{x:.2f} EUR" for x in rng.lognormal(4, 1, rows)]),
     "cents.csv": _with(lambda rng, rows: rng.integers(10**10, size=rows)),
 }
 

@@ -15,8 +15,9 @@ from iofm_ext.data.cells.inference import EPOCHS, INDEX_NAME, SERIAL_DAYS, Forma
 from iofm_ext.data.cells.lists import Items, items_of
 from iofm_ext.data.cells.numbers import Normalised
 from iofm_ext.data.cells.sample import Sample, samples_of
-from iofm_ext.data.encode.coders import Coder, DateCoder
+from iofm_ext.data.encode.coders import Coder
 from iofm_ext.data.encode.format1 import was_lenient
+from iofm_ext.data.encode.moments import DateCoder
 from iofm_ext.data.encode.quantities import NumberCoder
 from iofm_ext.data.encode.table import TableFeatures
 from iofm_ext.data.encode.targets import Targets, key_hashes

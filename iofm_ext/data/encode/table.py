@@ -9,9 +9,10 @@ import numpy as np
 
 from iofm_ext.data.cells.inference import INDEX_NAME, decide, format_from, format_state
 from iofm_ext.data.cells.sample import Sample
-from iofm_ext.data.encode.coders import Coder, DateCoder, HistoryCoder, ListCoder
+from iofm_ext.data.encode.coders import Coder, HistoryCoder, ListCoder
 from iofm_ext.data.encode.features import Field, Slots, State, packed
 from iofm_ext.data.encode.format1 import guess_spellings
+from iofm_ext.data.encode.moments import DateCoder
 from iofm_ext.data.encode.quantities import NumberCoder, ValueCoder, VectorCoder
 from iofm_ext.data.encode.vocabulary import Vocabulary
 from iofm_ext.data.limits import MAX_VECTOR_LENGTH, check_fields

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from iofm_ext.data.cells.numbers import Number
-from iofm_ext.data.encode.coders import Coder, DateCoder, ListCoder
+from iofm_ext.data.encode.coders import Coder, ListCoder
+from iofm_ext.data.encode.moments import DateCoder
 from iofm_ext.data.encode.quantities import ValueCoder, VectorCoder
 from iofm_ext.data.encode.sparse import SparseFeatures
 from iofm_ext.data.encode.table import TableFeatures
