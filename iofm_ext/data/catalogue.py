@@ -27,7 +27,7 @@ class Catalogue:
     times: np.ndarray  # [events]; all 0 unless `timed`
     timed: bool
     integer_ids: bool  # whether the log wrote its items as integers
-    half_life: int | None = None  # the later events after which one counts half in `prior`
+    half_life: int | None = None  # the later first times after which one counts half in `prior`
 
     @property
     def users(self) -> np.ndarray:
@@ -51,9 +51,10 @@ class Catalogue:
         """The part of each item's score that is not learnt. A new item gets the median one's."""
         counts = self.popularity
         if self.half_life:
-            later = len(self.times) - np.sort(self.times).searchsorted(self.times, "right")
+            seen, times = self.seen[self.first_times], self.times[self.first_times]
+            later = len(times) - np.sort(times).searchsorted(times, "right")
             weights = 0.5 ** (later / self.half_life)
-            counts = np.bincount(self.seen, weights / weights.mean(), len(counts))
+            counts = np.bincount(seen, weights / weights.mean(), len(counts))
         usual = np.median(counts[counts >= min(counts.max(), 1)])
         return np.log1p(np.where(self.popularity, counts, usual)).astype(np.float32)
 

@@ -80,7 +80,10 @@ class _NumberCoder(NumberCoder):
 
 
 class _DateCoder(DateCoder):
-    def _settle_latest(self, days: np.ndarray, rows: np.ndarray) -> None:
+    def _counted_days(self, days: np.ndarray) -> int:
+        return len(days)
+
+    def _settle_latest(self, parts: dict[str, np.ndarray]) -> None:
         pass
 
     def _parts_to_come(self, varied: list[str]) -> list[str]:

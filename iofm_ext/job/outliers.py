@@ -12,7 +12,7 @@ from iofm_ext.job.dataset import Split
 
 type Range = tuple[float, float]
 
-_FEWEST_LABELS, _ROWS_FOR_EACH = 50, 500
+_FEWEST_LABELS, _MOST_WILD = 50, 3  # more may be a rare kind of row
 _GAP, _GAP_BESIDE_EARLIER = 4, 1  # in widths of the other labels' range
 
 
@@ -21,11 +21,11 @@ def label_limits(split: Split, held_out: bool, earlier: Range | None) -> Range |
 
     `earlier` is the range of a model that is trained further, whose rows are not there to resist.
     """
-    if not isinstance(split.rows, Rows) or len(split.rows) < 3:  # on disk, they are very many
+    if not isinstance(split.rows, Rows):  # on disk, they are very many
         return None
     parts = [split.rows, *([split.valid] if held_out and split.valid else [])]
     labels = known = np.concatenate([np.asarray(rows.labels).astype(np.float64) for rows in parts])
-    most, origin = max(len(labels) // _ROWS_FOR_EACH, 1), split.encoder.label_origin
+    most, origin = min(len(labels) // 3 or 1, _MOST_WILD), split.encoder.label_origin
     if earlier:
         known = np.append(labels, np.repeat(earlier, most + 1) - origin)
     elif np.count_nonzero(labels != np.median(labels)) < _FEWEST_LABELS:
@@ -36,7 +36,8 @@ def label_limits(split: Split, held_out: bool, earlier: Range | None) -> Range |
         return None
     warnings.warn(
         f"{len(wild):,} of the labels, such as {wild[0] + origin:.7g}, lie far from all others: "
-        f"training takes that one as {wild[0].clip(low, high) + origin:.7g}",
+        f"training takes that one as {wild[0].clip(low, high) + origin:.7g}, unless "
+        "standardize is off",
         stacklevel=2,
     )
     return low, high

@@ -24,7 +24,7 @@ def half_life(model: Model, split: Split, plan: Plan, earlier: int | None) -> in
         return TopValidation(lists, sides).measure(model)["ndcg"]
 
     found = {events: ndcg(events) for events in dict.fromkeys((None, earlier))}
-    events, last = len(positives.catalogue.seen), found[None]
+    events, last = int(positives.catalogue.popularity.sum()), found[None]
     while (events := events // _STEP) >= _SHORTEST:
         found[events] = ndcg(events)
         if found[events] < 0.9 * last:

@@ -146,7 +146,7 @@ class _Pass:
         self.output = label_scale(plan, split, earlier.output if earlier else None)
         self._start = _checksum(earlier.model) if earlier else None
         with plan.seeded():
-            grown = earlier.model.grown(dims) if earlier else None
+            grown = _grown(earlier, dims) if earlier else None
         self._observations = plan.observations * len(split.rows) / len(job.split.rows)
         self._earlier: Evidence | None = None
         self._earlier_crosses: Crosses | None = None
@@ -245,6 +245,15 @@ class _Pass:
     def _level(self, fitting: Fitting) -> None:
         if _keeps_the_rate(self._plan) and not self._earlier and fitting.model.bias.requires_grad:
             level_bias(fitting.model, self.split.rows, fitting.objective.seen.mean_label)
+
+
+def _grown(earlier: TrainedModel, dims: list[int]) -> Model:
+    model = earlier.model.grown(dims)
+    for field, (first, size) in zip(earlier.encoder.fields, model.fields.spans, strict=True):
+        for table in model.tables() if field.stand_in else ():
+            rows = table.weight.detach()[first : first + size]
+            rows[field.size :] = rows[field.stand_in]
+    return model
 
 
 def _checksum(model: Model) -> str:

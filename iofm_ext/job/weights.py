@@ -17,6 +17,7 @@ from iofm_ext.training.sources import Source, read, scan, survey
 
 _SAMPLED_ROWS = 500_000
 _SAMPLED_LABELS = 10_000  # that tell whether any are rates
+_CERTAIN = 4  # standard errors
 _FEWEST_REPEATS = 5  # that chance must predict, before their absence means anything
 
 
@@ -39,7 +40,7 @@ def weigh(*sources: Source) -> Weighing:
         assert rows.weights is not None and rows.labels is not None
         weights = rows.weights.double().numpy()
         total, squares = total + weights.sum(), squares + weights @ weights
-        spread.append(weights[:: -(-size // _SAMPLED_ROWS)])
+        spread.append(np.stack([weights, rows.labels.numpy()])[:, :: -(-size // _SAMPLED_ROWS)])
         smallest = weights.min(initial=smallest, where=weights > 0)
         if whole := whole and bool(((weights % 1 == 0) & (weights < 2**62)).all()):
             divisor = int(np.gcd.reduce(weights.astype(np.int64), initial=divisor))
@@ -56,16 +57,18 @@ def weigh(*sources: Source) -> Weighing:
     if total > size * smallest and _is_aggregated(cells, labels):
         unit = float(divisor if whole else smallest)
         return Weighing(total / unit, unit)
-    return _tempered(total**2 / squares, np.concatenate(spread), size)
+    return _tempered(total**2 / squares, np.hstack(spread), size)
 
 
-def _tempered(effective: float, weights: np.ndarray, size: int) -> Weighing:
+def _tempered(effective: float, sample: np.ndarray, size: int) -> Weighing:
     """By Kish's `effective` size alone, a few giants would make thousands of rows count as ten.
 
-    A weight that many rows share is a class's, and does leave only those rows to learn from.
+    Weights that go with the label, as a class's or an order's value, do leave so few to learn from.
     """
+    weights, labels = sample
     ceiling = float(np.quantile(weights, 0.99))
-    if not ceiling or np.count_nonzero(weights == weights.max()) > 2:
+    heavy = (labels - labels.mean())[weights > ceiling]
+    if not ceiling or heavy.sum() ** 2 > _CERTAIN**2 * len(heavy) * labels.var():
         return Weighing(effective)
     weights = weights.clip(max=ceiling)
     tempered = size * weights.mean() ** 2 / np.mean(weights**2)

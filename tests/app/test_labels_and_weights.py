@@ -93,3 +93,14 @@ def test_a_few_giant_weights_do_not_flatten_the_model():
     sales, weights[:2] = np.sin(shop) + rows["price"] + random.normal(0, 0.5, 6000), [3e3, 5e3]
     model = iofm_ext.Regressor().fit(rows[:4000], sales[:4000], weights)
     assert model.plan_.observations > 500 and model.score(rows[4000:], sales[4000:]) > 0.7
+
+
+def test_heavy_weights_on_rare_positives_are_not_tempered():
+    bought = np.arange(10_000) % 150 == 0
+    values = np.where(bought, np.random.default_rng(0).lognormal(4, 1, len(bought)), 1)
+    rows = Rows(
+        torch.arange(len(bought))[:, None],
+        labels=torch.tensor(bought).float(),
+        weights=torch.tensor(values),
+    )
+    assert weigh(rows).ceiling is None

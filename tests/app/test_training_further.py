@@ -122,8 +122,8 @@ def test_one_wild_label_does_not_undo_a_regression():
         return {"shop": shop}, np.sin(shop) + random.normal(0, 0.3, rows)
 
     model, (rows, labels) = Regressor().fit(*sales(3000, 0)), sales(500, 1)
-    before, labels[0] = model.score(*sales(2000, 2)), 9999
-    with pytest.warns(UserWarning, match="1 of the labels, such as 9999"):
+    before, labels[:2] = model.score(*sales(2000, 2)), 9999
+    with pytest.warns(UserWarning, match="2 of the labels, such as 9999"):
         assert model.partial_fit(rows, labels).score(*sales(2000, 2)) > before - 0.01
     with pytest.warns(UserWarning, match="such as -9999"):
         assert Regressor().fit(rows, -labels).score(rows, -sales(500, 1)[1]) > before - 0.05
@@ -134,3 +134,27 @@ def test_labels_that_have_all_moved_are_no_outliers():
     with warnings.catch_warnings(action="error"):
         model = Regressor(epochs=1).fit(rows, labels).partial_fit(rows, 100 * labels)
     assert model.predictor_.output.bounds[1] == pytest.approx(100 * labels.max())
+
+
+def test_a_new_month_starts_as_the_last_one_and_is_then_learnt():
+    def sales(start, stop, rows):
+        random = np.random.default_rng(rows)
+        days = pd.DatetimeIndex(random.choice(pd.date_range(start, stop), rows))
+        return {"day": days}, np.array([0, 0, 0, 9, 9, 5])[days.month] + random.normal(size=rows)
+
+    model = Regressor("fm").fit(*sales("2024-01-01", "2024-03-31", 2000))
+    days = {"day": ["2024-03-05", "2024-04-05", "2024-05-05"]}
+    assert model.predict(days) == pytest.approx([9, 9, 9], abs=0.6)
+    model.partial_fit(*sales("2024-04-01", "2024-04-01", 9))
+    assert model.predict(days) == pytest.approx([9, 9, 9], abs=0.6)
+    for rows in range(500, 505):
+        model.partial_fit(*sales("2024-04-01", "2024-05-31", rows))
+    assert model.predict(days) == pytest.approx([9, 9, 5], abs=0.8)
+
+
+def test_a_rare_segment_is_no_outlier():
+    plans = np.arange(20_000) % 800 == 0
+    labels = 5000 * plans + np.random.default_rng(0).normal(size=len(plans))
+    with warnings.catch_warnings(action="error"):
+        model = Regressor("lr", epochs=1).fit({"plan": plans}, labels)
+    assert model.predictor_.output.bounds[1] > 5000

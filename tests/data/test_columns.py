@@ -113,7 +113,7 @@ def test_a_vector_keeps_its_positions_in_every_form():
     matrix = np.random.default_rng(0).normal(3, 2, (50, 4)).astype(np.float32)
     encoder, rows = one_column(matrix)
     assert rows.ids[:, :4].unique(dim=0).tolist() == [[1, 2, 3, 4]]
-    expected = (matrix - matrix.mean(0)) / matrix.std(0) / 4**0.25
+    expected = (matrix - matrix.mean(0)) / matrix.std(0) / 2
     torch.testing.assert_close(rows.values[:, :4], torch.from_numpy(expected))
     lists = matrix.tolist()
     for form in (lists, list(map(json.dumps, lists)), [" ".join(map(str, v)) for v in lists]):
@@ -296,12 +296,12 @@ def test_a_month_that_has_only_begun_gets_no_id(start, stop, months):
 
 
 @pytest.mark.parametrize(
-    ("start", "expected"), [("2023-10-01", ["2024", "3"]), ("2023-01-01", ["2024", "11"])]
+    ("start", "expected"), [("2023-10-01", ["2024", "3"]), ("2023-06-01", ["2024", "7"])]
 )
-def test_the_future_is_like_the_last_month_unless_there_are_seasons(start, expected):
+def test_a_month_to_come_is_like_the_last_unless_it_is_known(start, expected):
     moments = pd.date_range(start, "2024-03-20")
     encoder = fitted(open_source({"at": moments}, np.arange(len(moments)) % 2))[0]
-    rows = encoder.encode({"at": ["2025-11-05"]})
+    rows = encoder.encode({"at": ["2025-07-05"]})
     assert names(encoder, rows, 0) + names(encoder, rows, 1) == expected
 
 

@@ -72,9 +72,8 @@ def slots_of(cell, field, missing_words):
     if kind == "date" and cell:
         moment, part = datetime.fromisoformat(cell), field["part"]
         cell = str(moment.isoweekday() if part == "weekday" else getattr(moment, part))
-        latest = field["latest"]
-        if (moment.year, moment.month) > (latest["year"], latest.get("month", 12)):
-            cell = str(latest.get(part, cell))
+        if [moment.year, moment.month] > field["latest"] and int(cell) not in field["values"]:
+            cell = str(dict(zip(["year", "month"], field["latest"], strict=True)).get(part, cell))
     return [(id, 1) for id in [id_of(cell, field, format, missing_words)] if id != -1]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from data_helpers import assert_same_rows, fitted, names, write
+from data_helpers import assert_same_rows, fitted, write
 
 from iofm_ext.data import Encoder, EncodeSettings, prepare
 
@@ -58,13 +58,3 @@ def test_new_columns_are_named(tmp_path, recwarn):
     encoder, _ = fitted(write(tmp_path / "a.ffm", "0 0:1:1\n1 0:2:1\n"))
     with pytest.warns(UserWarning, match="not used: 'field3'"):
         grown(encoder, write(tmp_path / "b.ffm", "0 0:1:1 3:5:1\n"))
-
-
-@pytest.mark.parametrize(("days", "month"), [(1, "2"), (10, "3")])
-def test_a_new_month_gets_an_id_once_it_has_had_some_days(days, month):
-    def log(start, days):
-        moments = np.datetime64(start) + (np.arange(1200) % days).astype("timedelta64[D]")
-        return {"at": moments, "y": np.arange(1200) % 2}
-
-    encoder = grown(fitted(log("2024-01-01", 60))[0], log("2024-03-01", days))[0]
-    assert names(encoder, encoder.encode({"at": ["2024-06-06"]})) == [month]

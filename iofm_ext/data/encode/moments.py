@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from iofm_ext.data.cells.dates import PARTS, calendar_parts
 from iofm_ext.data.cells.numbers import Normalised
 from iofm_ext.data.encode.coders import Coder, Encoded
+from iofm_ext.data.encode.features import UNKNOWN, Field
 from iofm_ext.data.encode.vocabulary import Vocabulary
 from iofm_ext.data.read.blocks import Column, Place, factorised
 from iofm_ext.data.spelling import MISSING, meaning
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from iofm_ext.graph import CellGraph, FieldValues
 
 _NO_PLACE = Place("")
-_DAY, _BEGUN_DAYS, _ROWS_FOR_A_MONTH = 86_400, 2, 1_000
+_DAY, _BEGUN_DAYS = 86_400, 2
 _SLOW_PARTS = PARTS[:2]  # the year and the month
 _CELLS_TO_JUDGE = 20  # whether dates are written as numbers
 
@@ -32,27 +35,34 @@ class DateCoder(Coder):
         super().__init__(*arguments)
         self._days: Counter[float] = Counter()  # training rows, by the day since 1970
 
-    def _beyond(self, parts: dict[str, Any]) -> list[tuple[str, int, Any]]:
-        """Each part that stops at a latest value, that value, and which moments are later."""
-        if not (latest := self.facts.get("latest")):
-            return []
-        late = parts["year"] * 12 + parts["month"] > latest["year"] * 12 + latest.get("month", 12)
-        return [(part, value, late) for part, value in latest.items()]
-
-    def _parts(self, seconds: np.ndarray) -> dict[str, Column]:
-        parts = calendar_parts(seconds)
-        for part, latest, late in self._beyond(parts):
-            parts[part][late] = latest
+    def _parts(self, parts: dict[str, np.ndarray]) -> dict[str, Column]:
         return {
             part: Column(self.column, *factorised(parts[part]), _NO_PLACE)
             for part in self.vocabularies or parts
         }
 
+    def _is_later(self, parts: dict[str, Any]) -> Any:
+        year, month = self.facts["latest"]
+        return parts["year"] * 12 + parts["month"] > year * 12 + month
+
+    @cached_property
+    def _stand_ins(self) -> dict[str, int]:
+        """What is to come is more like the last month than like id 0, the mean of all."""
+        latest = zip(_SLOW_PARTS, self.facts.get("latest", ()), strict=False)
+        known = (
+            (part, self.vocabularies[part], n) for part, n in latest if part in self.vocabularies
+        )
+        return {part: int(v.ids(Column("", [n], None, _NO_PLACE))[0]) for part, v, n in known}
+
+    def fields(self) -> list[Field]:
+        fields = zip(super().fields(), self.vocabularies, strict=True)
+        return [replace(field, stand_in=self._stand_ins.get(part)) for field, part in fields]
+
     def _count(self, column: Column, training: np.ndarray, labels: np.ndarray) -> None:
         if not all(isinstance(meaning(cell), str) for cell in column.values[:_CELLS_TO_JUDGE]):
             self.facts["numeric"] = True
         counts, seconds = column.totals(training), self.format.seconds(column)
-        for part, numbers in self._parts(seconds).items():
+        for part, numbers in self._parts(calendar_parts(seconds)).items():
             now = counts * np.isnan(seconds) if part in _SLOW_PARTS else counts  # see `finish`
             self.counts[part].add(self.key_format.keys(numbers), numbers.totals(now))
         seen = (counts > 0) & ~np.isnan(seconds)
@@ -62,32 +72,33 @@ class DateCoder(Coder):
     def finish(self) -> None:
         days, rows = np.array(sorted(self._days.items())).reshape(-1, 2).T
         self._days.clear()
-        self._settle_latest(days, rows)
-        for part, numbers in self._parts(days * _DAY).items():
+        # A model of format 1 goes on as it began.
+        follows = not self.vocabularies or "latest" in self.facts
+        counted = self._counted_days(days) if follows else len(days)
+        parts = calendar_parts(days[:counted] * _DAY)
+        for part, numbers in self._parts(parts).items():
             if part in _SLOW_PARTS:
-                self.counts[part].add(self.key_format.keys(numbers), numbers.totals(rows))
+                self.counts[part].add(self.key_format.keys(numbers), numbers.totals(rows[:counted]))
         super().finish()
+        if follows:
+            self._settle_latest(parts)
 
-    def _settle_latest(self, days: np.ndarray, rows: np.ndarray) -> None:
-        """What is to come is more like the last month than like the mean of all months.
-
-        One that has only begun would carry an evening's luck, and so is still to come.
-        """
-        parts = calendar_parts(days * _DAY)
-        if self.vocabularies:  # the last month's id follows a trickle better than a new one
-            late = [rows[late] for _, _, late in self._beyond(parts)]
-            if not late or len(late[0]) <= _BEGUN_DAYS or late[0].sum() < _ROWS_FOR_A_MONTH:
-                return
-        if not len(days):
-            return
-        begun = parts["day"][-1]
-        before = days[days <= days[-1] - begun]
+    def _counted_days(self, days: np.ndarray) -> int:
+        """Not those of a month that has only begun, whose id would carry one evening's luck."""
+        begun = calendar_parts(days[-1:] * _DAY)["day"].sum()
+        before = days[days <= days[-1:] - begun]
         daily = len(before) and days[-1] - begun - before[-1] <= _BEGUN_DAYS
-        count = len(before) if daily and begun <= _BEGUN_DAYS else len(days)
-        known = self.vocabularies["month"].values if "month" in self.vocabularies else []
-        seasonal = {*parts["month"][:count], *known} >= set(range(1, 13))
-        stopping = _SLOW_PARTS[:1] if seasonal else _SLOW_PARTS
-        self.facts["latest"] = {part: int(parts[part][count - 1]) for part in stopping}
+        return len(before) if daily and begun <= _BEGUN_DAYS else len(days)
+
+    def _settle_latest(self, parts: dict[str, np.ndarray]) -> None:
+        """The last year and month that have their ids."""
+        months = np.column_stack([parts[part] for part in _SLOW_PARTS]).astype(int)
+        for at, part in enumerate(_SLOW_PARTS):
+            if part in self.vocabularies:
+                ids = self.vocabularies[part].ids(Column("", months[:, at], None, _NO_PLACE))
+                months = months[ids > UNKNOWN]
+        self.facts["latest"] = max([self.facts.get("latest", []), *months[-1:].tolist()])
+        vars(self).pop("_stand_ins", None)
 
     def _choose_fields(self) -> None:
         varied = [part for part, n in self.counts.items() if len(n.of.keys() - {MISSING}) > 1]
@@ -101,10 +112,11 @@ class DateCoder(Coder):
         return ["hour"] * bool(timed) + ["weekday"] * bool(dated or not timed)
 
     def encode(self, column: Column) -> list[Encoded]:
-        return [
-            (column.per_row(numbers.per_row(self.vocabularies[part].ids(numbers))), None)
-            for part, numbers in self._parts(self.format.seconds(column)).items()
-        ]
+        parts = calendar_parts(self.format.seconds(column))
+        ids = {p: n.per_row(self.vocabularies[p].ids(n)) for p, n in self._parts(parts).items()}
+        for part, id in self._stand_ins.items():
+            ids[part][(ids[part] == UNKNOWN) & self._is_later(parts)] = id
+        return [(column.per_row(found), None) for found in ids.values()]
 
     def emit(self, graph: CellGraph) -> list[FieldValues]:
         digits, numeric = self.format.digits, self.facts.get("numeric", False)
@@ -113,6 +125,7 @@ class DateCoder(Coder):
             self.column, np.float64, f"date: seconds or milliseconds since 1970, or {spelt}"
         )
         parts = graph.calendar_parts(cells, digits, numeric)
-        for part, latest, late in self._beyond(parts):
-            parts[part] = parts[part].unless(late, latest)
-        return [graph.field(v.emit(graph, parts[part])) for part, v in self.vocabularies.items()]
+        ids = {part: v.emit(graph, parts[part]) for part, v in self.vocabularies.items()}
+        for part, id in self._stand_ins.items():
+            ids[part] = ids[part].unless(ids[part].equals(UNKNOWN) & self._is_later(parts), id)
+        return list(map(graph.field, ids.values()))

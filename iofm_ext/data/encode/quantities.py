@@ -214,7 +214,8 @@ class ValueCoder(Coder):
         if not self.vocabularies:
             mean, square = self._moments[1:] / np.maximum(self._moments[0], 1)
             deviation = np.sqrt(np.maximum(square - mean**2, 0))
-            gain = len(mean) ** 0.25  # or the decay that suits ids would flatten a long vector
+            # A regression's decay, which suits ids, would flatten a long vector.
+            gain = len(mean) ** 0.25 if self._settings.task == "regression" else 1
             self.facts["mean"] = (self._origin + mean).tolist()
             self.facts["deviation"] = (np.where(deviation > 0, deviation, 1) / gain).tolist()
             self.facts["binned"] = True

@@ -45,7 +45,7 @@ _RULES = [
     "Else the id is 0.",
     "Kind 'date': the key is the field's part of the moment in UTC, as a number, or '' if there is "
     "none. Monday is weekday 1. The format's digits, if any, say how a number spells a moment. "
-    "A moment after the field's latest, a year and perhaps a month, has those as its parts.",
+    "After the field's latest, [year, month], a year or month with the id 0 takes latest's id.",
     "Format 'measure': as 'number', without the format's prefix and suffix. H:MM:SS and M:SS are "
     "seconds.",
     "Kinds 'multi' and 'history': split the cell at the format's separator. Each item finds its id "

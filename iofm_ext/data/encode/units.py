@@ -38,7 +38,7 @@ class Units:
             self._share *= share
 
     def of(self, keys: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        """`keys` ascend. A feature that the sample hardly has is only ever scaled down."""
+        """`keys` ascend. A feature that the sample hardly has goes by its `largest`."""
         sizes = self._sizes[np.lexsort((self._sizes, self._keys))]
         found, counts = np.unique(self._keys, return_counts=True)
         usual, high = (
@@ -46,7 +46,7 @@ class Units:
             for quantile in (_USUAL, _HIGH)
         )
         known = (counts >= _FEWEST_VALUES) & np.isin(found, keys)
-        units = np.maximum(largest, 1)
+        units = np.where(largest, largest, 1)
         units[keys.searchsorted(found[known])] = np.maximum(usual, high / _HIGH_IN_UNITS)[known]
         units[(units > _SMALL) & (units < 1)] = 1
         return np.maximum(units, np.finfo(np.float32).tiny)
