@@ -69,7 +69,8 @@ def split_rows(
         plan = replace(plan, single_ids=True)
         split = dataset.split(plan)
         plan, size = _measured(plan, chosen, split, observations)
-    if weighing.ceiling and held and split.valid and split.valid.weights is not None:
+    tempered = weighing.ceiling and held and not dataset.format1
+    if tempered and split.valid and split.valid.weights is not None:
         weights = split.valid.weights.clamp(max=weighing.ceiling)
         split = split._replace(valid=replace(split.valid, weights=weights))
     apart = bool(plan.time) or plan.group in split.encoder.columns

@@ -34,9 +34,8 @@ class Measure(Number):
         if clock := _CLOCK.fullmatch(text):
             hours, minutes, seconds = map(float, clock.groups("0"))
             return 3600 * hours + 60 * minutes + seconds
-        suffix = (
-            self.suffix if text.endswith(self.suffix) else self.suffix.removesuffix("s")
-        )  # 1 day
+        singular = self.suffix.removesuffix("s")
+        suffix = self.suffix if text.endswith(self.suffix) else singular
         return text.removeprefix(self.prefix).removesuffix(suffix).strip()
 
     def numbers(self, column: Column, exact: bool = False) -> np.ndarray:
