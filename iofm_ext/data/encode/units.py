@@ -17,7 +17,7 @@ class Units:
     """From a sample of the training rows, thinned as it grows."""
 
     def __init__(self) -> None:
-        self._keys, self._sizes = np.empty(0, np.int64), np.empty(0, np.float32)
+        self._keys, self._sizes = [np.empty(0, np.int64)], [np.empty(0, np.float32)]
         self._share, self._random = 1.0, np.random.default_rng(0)
 
     def add(self, entries: Entries, training: np.ndarray) -> None:
@@ -26,27 +26,27 @@ class Units:
         drawn = training & (self._random.random(len(training)) < self._share)
         at = np.flatnonzero(np.repeat(drawn, entries.lengths))
         at = at[entries.values[at] != 0]
-        keys = entries.indexes[at].astype(np.int64)
-        if entries.fields is not None:
-            keys |= entries.fields[at].astype(np.int64) << 32
-        self._keys = np.append(self._keys, keys)
-        self._sizes = np.append(self._sizes, np.abs(entries.values[at]))
-        if len(self._keys) > _MOST_VALUES:
-            share = _MOST_VALUES / 2 / len(self._keys)
-            kept = self._random.random(len(self._keys), np.float32) < share
-            self._keys, self._sizes = self._keys[kept], self._sizes[kept]
+        fields = 0 if entries.fields is None else entries.fields[at].astype(np.int64)
+        self._keys.append(fields << 32 | entries.indexes[at].astype(np.int64))
+        self._sizes.append(np.abs(entries.values[at]))
+        if (count := sum(map(len, self._keys))) > _MOST_VALUES:
+            share = _MOST_VALUES / 2 / count
+            kept = self._random.random(count, np.float32) < share
+            self._keys = [np.concatenate(self._keys)[kept]]
+            self._sizes = [np.concatenate(self._sizes)[kept]]
             self._share *= share
 
     def of(self, keys: np.ndarray, largest: np.ndarray) -> np.ndarray:
         """`keys` ascend. A feature that the sample hardly has goes by its `largest`."""
-        sizes = self._sizes[np.lexsort((self._sizes, self._keys))]
-        found, counts = np.unique(self._keys, return_counts=True)
+        sampled, sizes = np.concatenate(self._keys), np.concatenate(self._sizes)
+        order = np.lexsort((sizes, sampled))
+        firsts, ends = (sampled[order].searchsorted(keys, side) for side in ("left", "right"))
+        known = ends - firsts >= _FEWEST_VALUES
         usual, high = (
-            sizes[counts.cumsum() - counts + (quantile * (counts - 1)).astype(np.int64)]
+            sizes[order[(firsts + quantile * (ends - 1 - firsts))[known].astype(np.int64)]]
             for quantile in (_USUAL, _HIGH)
         )
-        known = (counts >= _FEWEST_VALUES) & np.isin(found, keys)
         units = np.where(largest, largest, 1)
-        units[keys.searchsorted(found[known])] = np.maximum(usual, high / _HIGH_IN_UNITS)[known]
+        units[known] = np.maximum(usual, high / _HIGH_IN_UNITS)
         units[(units > _SMALL) & (units < 1)] = 1
         return np.maximum(units, np.finfo(np.float32).tiny)
