@@ -122,7 +122,7 @@ class Catalogue:
         ids, values = (torch.from_numpy(arrays[name]) for name in ("ids", "values"))
         starts, seen, times = (arrays[name] for name in ("starts", "seen", "times"))
         items = Rows(ids, values, header["widths"])
-        return cls(items, starts, seen, times, **{name: header[name] for name in _FACTS})
+        return cls(items, starts, seen, times, **{k: v for k, v in header.items() if k in _FACTS})
 
 
 def pair_keys(users: np.ndarray, items: np.ndarray) -> np.ndarray:
