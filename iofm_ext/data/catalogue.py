@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -103,13 +102,6 @@ class Catalogue:
 
     def has_seen(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         return np.isin(pair_keys(users, items), pair_keys(self.users, self.seen))
-
-    @property
-    def checksum(self) -> str:
-        checksum = 0
-        for array in self.state()[1].values():
-            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-        return f"{checksum:08x}"
 
     def state(self) -> State:
         header = {name: getattr(self, name) for name in _FACTS} | {"widths": self.items.widths}

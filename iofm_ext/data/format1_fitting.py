@@ -80,11 +80,8 @@ class _NumberCoder(NumberCoder):
 
 
 class _DateCoder(DateCoder):
-    def _counted_days(self, days: np.ndarray) -> int:
-        return len(days)
-
-    def _settle_latest(self, parts: dict[str, np.ndarray]) -> None:
-        pass
+    def _follows_months(self) -> bool:
+        return False
 
     def _parts_to_come(self, varied: list[str]) -> list[str]:
         return [] if varied else ["weekday"]

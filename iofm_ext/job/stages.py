@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import zlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +31,7 @@ from iofm_ext.training.loop import Fitting, OnCheck
 from iofm_ext.training.metrics import Floats
 from iofm_ext.training.objective import LogObjective, Objective
 from iofm_ext.training.softmax import SampledSoftmax
-from iofm_ext.training.sources import read
+from iofm_ext.training.sources import checksum_of, read
 
 if TYPE_CHECKING:
     from iofm_ext.job.blending import Blending
@@ -257,7 +256,4 @@ def _grown(earlier: TrainedModel, dims: list[int]) -> Model:
 
 
 def _checksum(model: Model) -> str:
-    checksum = 0
-    for tensor in model.state_dict().values():
-        checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
-    return f"{checksum:08x}"
+    return f"{checksum_of(model.state_dict().values()):08x}"

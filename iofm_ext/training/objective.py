@@ -1,5 +1,7 @@
 """What a run minimises: its batches, its step, its validation, and the pull of earlier rows."""
 
+import torch
+
 from iofm_ext.models import Model
 from iofm_ext.optim import Adagrad, Adam
 from iofm_ext.training.anchoring import Anchored
@@ -8,7 +10,7 @@ from iofm_ext.training.evidence import Evidence
 from iofm_ext.training.scoring import Validation
 from iofm_ext.training.settings import TrainSettings, choose_device
 from iofm_ext.training.softmax import SampledSoftmax
-from iofm_ext.training.sources import Source, survey
+from iofm_ext.training.sources import Source, checksum_of, survey
 from iofm_ext.training.step import Step, Updater, build_optimizer
 from iofm_ext.training.top_metrics import TopValidation
 
@@ -63,7 +65,8 @@ class LogObjective(Objective):
     ) -> None:
         self._softmax = softmax
         super().__init__(softmax.model, softmax.rows, valid, settings, held_by)
-        self.checksums["item features and histories"] = softmax.catalogue.checksum
+        tensors = map(torch.from_numpy, softmax.catalogue.state()[1].values())
+        self.checksums["item features and histories"] = f"{checksum_of(tensors):08x}"
 
     def step(self, optimizer: Updater) -> Step:
         return _SoftmaxStep(self._softmax, optimizer, self.settings, self.batch_weight)

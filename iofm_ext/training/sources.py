@@ -2,9 +2,11 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
+
+import torch
 
 from iofm_ext.data.rows import Rows
 
@@ -56,6 +58,12 @@ class Survey:
     checksum: str
 
 
+def checksum_of(tensors: Iterable[torch.Tensor], start: int = 0) -> int:
+    for tensor in tensors:
+        start = zlib.crc32(tensor.cpu().contiguous().numpy().data, start)
+    return start
+
+
 def survey(source: Source, task: str, role: str) -> Survey:
     """Check that the rows suit the task, and measure them. `role` names them in errors."""
     if not len(source):
@@ -85,8 +93,7 @@ def survey(source: Source, task: str, role: str) -> Survey:
         total_label += float(weights @ labels)
         if len(counted := labels[weights > 0]):
             lowest, highest = min(lowest, float(counted.min())), max(highest, float(counted.max()))
-        for tensor in rows.tensors().values():
-            checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
+        checksum = checksum_of(rows.tensors().values(), checksum)
     if total_weight == 0:
         raise ValueError(f"every {role} row has a weight of zero")
     mean_label = total_label / total_weight

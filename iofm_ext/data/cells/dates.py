@@ -13,7 +13,7 @@ from iofm_ext.data.read.blocks import Column
 from iofm_ext.data.spelling import INFINITIES, Key, has_digit, meaning
 
 PARTS = ("year", "month", "day", "weekday", "hour")
-_DAY = 86_400
+DAY = 86_400
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
 _SPREADSHEET_EPOCH = 25_569  # the serial number of 1 January 1970
 _MONTH_NAMES = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -90,7 +90,7 @@ def _seconds(match: re.Match[str], day_first: bool) -> float:
         try:
             century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
             number = _MONTHS.get(month[:3].lower()) or int(month)
-            seconds = _DAY * (
+            seconds = DAY * (
                 datetime.date(century + int(year), number, int(day)).toordinal() - _EPOCH
             )
         except ValueError:
@@ -111,7 +111,7 @@ def _seconds(match: re.Match[str], day_first: bool) -> float:
 def _number_seconds(number: float) -> float:
     """A spreadsheet's day number, or seconds to nanoseconds since 1970."""
     if 0 < number < 100_000:
-        return round((number - _SPREADSHEET_EPOCH) * _DAY)
+        return round((number - _SPREADSHEET_EPOCH) * DAY)
     for per_second in (1, 10**3, 10**6, 10**9):
         if abs(number) < 1e10 * per_second:
             return number // per_second
@@ -176,7 +176,7 @@ def calendar_parts(seconds: np.ndarray) -> dict[str, np.ndarray]:
     """Each of PARTS, NaN where `seconds` is. Monday is weekday 1."""
     missing = np.isnan(seconds)
     whole = np.where(missing, 0, seconds).astype(np.int64)
-    days = whole // _DAY
+    days = whole // DAY
     months = days.astype("datetime64[D]").astype("datetime64[M]")
     year, month = np.divmod(months.astype(np.int64), 12)
     day = days - months.astype("datetime64[D]").astype(np.int64)

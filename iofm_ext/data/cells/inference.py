@@ -10,7 +10,7 @@ from iofm_ext.data.cells.dates import Date, day_first_of, is_date, is_stamp
 from iofm_ext.data.cells.lists import SEPARATORS, Items, items_of
 from iofm_ext.data.cells.measures import Measure, measure_of
 from iofm_ext.data.cells.numbers import Normalised, Number, may_be_thousands
-from iofm_ext.data.cells.sample import FEW_NUMBERS, Sample, thinned
+from iofm_ext.data.cells.sample import FEW_NUMBERS, NEARLY_ALL, Sample, thinned
 from iofm_ext.data.cells.text import Text, text_of
 from iofm_ext.data.cells.vectors import Vector, numbers_in
 from iofm_ext.data.limits import MAX_CELL_VALUES, MAX_VECTOR_LENGTH
@@ -18,7 +18,6 @@ from iofm_ext.data.spelling import MISSING_WORDS, has_digit, is_number, marks_of
 
 Format = Text | Date | Items | Vector
 
-_NEARLY_ALL = 0.9
 _LISTS_TO_JUDGE = 300
 _FORMATS = {
     kind.__name__.lower(): kind for kind in (Text, Number, Normalised, Measure, Date, Items, Vector)
@@ -83,7 +82,7 @@ def _infer(sample: Sample) -> tuple[str, Format]:
     if varied and (measure := measure_of(sample)):
         return "bins", measure
     dates = 0 if numeric else sample.share(map(is_date, texts))
-    if dates > 0.5 and dates > _NEARLY_ALL * sample.share(map(has_digit, texts)):
+    if dates > 0.5 and dates > NEARLY_ALL * sample.share(map(has_digit, texts)):
         return "date", date_format(sample)
     if separator := _list_separator(texts):
         return "multi", _items(sample, separator)
@@ -110,7 +109,7 @@ def _are_numbers(sample: Sample) -> bool:
     ]
     words = numeric.count(False)
     return any(numeric) and (
-        words <= min(2, len(numeric) - words - 1) or sample.share(numeric) >= _NEARLY_ALL
+        words <= min(2, len(numeric) - words - 1) or sample.share(numeric) >= NEARLY_ALL
     )
 
 
@@ -148,11 +147,11 @@ def _vector(sample: Sample, stated: bool = False) -> Vector | None:
         return None
     found = [numbers for numbers in map(numbers_in, cells) if numbers is not None]
     lengths = [len(numbers) for numbers in found]
-    if not found or not (stated or len(found) >= _NEARLY_ALL * len(cells)):
+    if not found or not (stated or len(found) >= NEARLY_ALL * len(cells)):
         return None
     length, numbers = max(set(lengths), key=lengths.count), np.concatenate(found)
     numbers = numbers[np.isfinite(numbers)]
-    even = length > 1 and lengths.count(length) >= _NEARLY_ALL * len(lengths)
+    even = length > 1 and lengths.count(length) >= NEARLY_ALL * len(lengths)
     ids = not (numbers % 1).any() and numbers.min(initial=0) >= -1 and numbers.max(initial=0) > 1
     if not stated and (ids or not even):
         return None
@@ -183,7 +182,7 @@ def _list_separator(texts: list[str]) -> str | None:
         split = (items_of(text, separator)[:MAX_CELL_VALUES] for text in joined)
         lists = [[item.strip() for item in cell] for cell in split]
         items = [item for cell in lists for item in cell if item]
-        if sum(map(bool, map(marks_of, joined))) >= _NEARLY_ALL * len(joined):
+        if sum(map(bool, map(marks_of, joined))) >= NEARLY_ALL * len(joined):
             # 1,5 and 1,234 are numbers. But groups of thousands are not all 100 or more.
             if len(items) > 100 and all(
                 len(item) == 3 and item.isdigit() and item >= "100" for item in items

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from iofm_ext.data.cells.numbers import Number
-from iofm_ext.data.cells.sample import Sample, samples_of
+from iofm_ext.data.cells.sample import NEARLY_ALL, Sample, samples_of
 from iofm_ext.data.cells.text import text_of
 from iofm_ext.data.read.blocks import Block, Column, Place
 
-_NEARLY_ALL = 0.9
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)", re.ASCII)
 _LETTERS, _NUMBER = r"[^\W\d_]", r"[-+]?(?:\d[\d.,'\s]*)?\d"
 # Other prefixes, and one letter at the end of the digits, are how ids and codes look.
@@ -47,7 +46,7 @@ class Measure(Number):
 def measure_of(sample: Sample) -> Measure | None:
     if not (texts := sample.texts):
         return None
-    if sample.share(map(_CLOCK.fullmatch, texts)) >= _NEARLY_ALL:
+    if sample.share(map(_CLOCK.fullmatch, texts)) >= NEARLY_ALL:
         # Times of day have no hour 24, and are not mostly in hour 0.
         leads = [int(text.split(":")[0]) if _CLOCK.fullmatch(text) else 0 for text in texts]
         lasts = max(leads) > 24 or sample.share(lead == 0 for lead in leads) > 0.5
@@ -55,7 +54,7 @@ def measure_of(sample: Sample) -> Measure | None:
     for pattern in (_PREFIXED, _SUFFIXED):
         units = [match[1] if (match := pattern.fullmatch(text[:64])) else "" for text in texts]
         unit = Counter(units).most_common(1)[0][0]
-        if unit and sample.share(map(unit.__eq__, units)) >= _NEARLY_ALL:
+        if unit and sample.share(map(unit.__eq__, units)) >= NEARLY_ALL:
             measure = Measure(prefix=unit) if pattern is _PREFIXED else Measure(suffix=unit)
             place = Place("", reading=sample.reading)
             column = Column(sample.name, list(map(measure.bare, texts)), None, place)

@@ -12,6 +12,7 @@ from iofm_ext.data.read.blocks import Block, Column
 from iofm_ext.data.spelling import MISSING_WORDS, SEQUENCES, decimal_mark
 
 FEW_NUMBERS = 100  # so few may be codes, such as versions
+NEARLY_ALL = 0.9  # of a column's cells
 _PER_BLOCK = 1_000  # values from each of the first blocks; later ones give fewer
 _MOST_VALUES = 1_500
 _MOST_LISTS = 200

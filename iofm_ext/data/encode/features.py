@@ -23,9 +23,7 @@ class Field:
     size: int  # its ids are 0 to size - 1
     first_known: int = 1  # lower ids stand for values that were rare in training, or not there
     shares: int | None = None  # the field whose ids and table this one uses
-    stand_in: int | None = (
-        None  # the id that new values have had, and whose weights they start with
-    )
+    stand_in: int | None = None  # the id that new values had, whose weights they start with
 
 
 def packed(document: Any) -> np.ndarray:

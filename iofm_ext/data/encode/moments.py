@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from iofm_ext.data.cells.dates import PARTS, calendar_parts
+from iofm_ext.data.cells.dates import DAY, PARTS, calendar_parts
 from iofm_ext.data.cells.numbers import Normalised
 from iofm_ext.data.encode.coders import Coder, Encoded
 from iofm_ext.data.encode.features import UNKNOWN, Field
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from iofm_ext.graph import CellGraph, FieldValues
 
 _NO_PLACE = Place("")
-_DAY, _BEGUN_DAYS = 86_400, 2
+_BEGUN_DAYS = 2
 _SLOW_PARTS = PARTS[:2]  # the year and the month
 _CELLS_TO_JUDGE = 20  # whether dates are written as numbers
 
@@ -66,16 +66,15 @@ class DateCoder(Coder):
             now = counts * np.isnan(seconds) if part in _SLOW_PARTS else counts  # see `finish`
             self.counts[part].add(self.key_format.keys(numbers), numbers.totals(now))
         seen = (counts > 0) & ~np.isnan(seconds)
-        days, at = np.unique(seconds[seen] // _DAY, return_inverse=True)
+        days, at = np.unique(seconds[seen] // DAY, return_inverse=True)
         self._days.update(dict(zip(days.tolist(), np.bincount(at, counts[seen]), strict=True)))
 
     def finish(self) -> None:
         days, rows = np.array(sorted(self._days.items())).reshape(-1, 2).T
         self._days.clear()
-        # A model of format 1 goes on as it began.
-        follows = not self.vocabularies or "latest" in self.facts
+        follows = self._follows_months()
         counted = self._counted_days(days) if follows else len(days)
-        parts = calendar_parts(days[:counted] * _DAY)
+        parts = calendar_parts(days[:counted] * DAY)
         for part, numbers in self._parts(parts).items():
             if part in _SLOW_PARTS:
                 self.counts[part].add(self.key_format.keys(numbers), numbers.totals(rows[:counted]))
@@ -83,9 +82,13 @@ class DateCoder(Coder):
         if follows:
             self._settle_latest(parts)
 
+    def _follows_months(self) -> bool:
+        """A model of format 1 goes on as it began."""
+        return not self.vocabularies or "latest" in self.facts
+
     def _counted_days(self, days: np.ndarray) -> int:
         """Not those of a month that has only begun, whose id would carry one evening's luck."""
-        begun = calendar_parts(days[-1:] * _DAY)["day"].sum()
+        begun = calendar_parts(days[-1:] * DAY)["day"].sum()
         before = days[days <= days[-1:] - begun]
         daily = len(before) and days[-1] - begun - before[-1] <= _BEGUN_DAYS
         return len(before) if daily and begun <= _BEGUN_DAYS else len(days)
