@@ -107,7 +107,6 @@ def score_samples(
     RESIDENT: tl.constexpr,  # W is one tile, so it stays on chip for all of the pairs
     SPLIT: tl.constexpr,  # float32 accuracy, from three TF32 products
     APART: tl.constexpr,  # products need `add_apart`, which takes twice the registers
-    RESCORED: tl.constexpr,  # backward computes s again
 ) -> None:
     """A program owns a tile of samples and `span` of their pairs: all, unless the batch is small.
 
@@ -148,7 +147,7 @@ def score_samples(
                     high, low = _load_weight(weight, units, columns, width, height, SPLIT)
                 if unit == 0:
                     kept = drop(widen(product), keys, pair * own_masks, columns, threshold)
-                    if RESCORED:
+                    if RESIDENT:
                         s = pair_scores(kept, output_aware[None, :])
                     else:
                         s += tl.sum(kept * output_aware[None, :], 1)

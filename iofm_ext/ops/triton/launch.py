@@ -72,8 +72,7 @@ def _score(problem: Problem, outputs: Outputs) -> State:
     if buffer is None:
         buffer = embeddings.new_empty(state_bytes(problem, save), dtype=torch.uint8)
     state = view_state(problem, buffer, save)
-    rescored = rescores(problem)
-    if listed and rescored:
+    if listed and rescores(problem):
         state = state._replace(pair_scores=torch.empty_like(state.logits))
     tiling = choose_tiling(problem.sizes, card(buffer.device))
     tile = tiling.forward if embeddings.dtype == torch.float32 else tiling.forward_16_bit
@@ -99,9 +98,7 @@ def _score(problem: Problem, outputs: Outputs) -> State:
         *(_source(problem), state.aware, state.forward_weight, state.layer, arrivals, partials),
         *(scores, state.softmaxes, state.saved if save else None, *_dropout(problem)),
         *(*sizes, pairs, embed, *padded, padded.words, splits, span, 1 / problem.temperature),
-        **_tile_options(
-            tile, RESIDENT=tiling.resident, SPLIT=split, APART=apart, RESCORED=rescored
-        ),
+        **_tile_options(tile, RESIDENT=tiling.resident, SPLIT=split, APART=apart),
     )
     return state
 

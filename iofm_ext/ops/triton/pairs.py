@@ -70,7 +70,8 @@ def load_rows(source: Block, found: Block, wanted: Block, columns: Block, embed:
 def pair_scores(product: Block, output_aware: Block) -> Block:
     """s of 16 columns, in one order of additions whatever layout the compiler picks.
 
-    So backward gets forward's bits: where one pair has all the attention, s - y must be exactly 0.
+    Where one pair has all the attention, s - y must be exactly 0. But backward may compute s again,
+    and within forward Triton may do so in a second layout.
     """
     terms = tl.fma(product, output_aware, 0.0)  # a plain product could be fused into either sum
     for _ in tl.static_range(4):
