@@ -105,6 +105,28 @@ def rank(bench: Bench) -> None:
             row |= bench.compare({"rank": ranking}, {"reference": reference})
 
 
+def devices(bench: Bench) -> None:
+    """raw rows on a GPU, if there is one, beside the reference there and the kernel on the CPU"""
+    if not torch.cuda.is_available():
+        return
+    frame, labels = workloads.generated_frame(bench.size(10 * LARGE, 200))
+    trained = _classifier(embed_dim=64, attention_dim=64).fit(frame[:LARGE], labels[:LARGE])
+    trained.save(path := bench.scratch / "model")
+    places = {"gpu": ("cuda", "auto"), "reference": ("cuda", "reference"), "cpu": ("cpu", "cpu")}
+    loaded = {name: iofm_ext.load(path, *place) for name, place in places.items()}
+    context = frame.iloc[0, 2:].to_dict()
+    for rows in (1, SMALL, len(frame)):
+        calls: dict[str, tuple[Any, ...]] = {
+            "predict_proba": (frame[:rows],),
+            "explain": (frame[:rows],),
+            "rank": (context, frame.iloc[:rows, :2]),
+        }
+        for call, arguments in calls.items():
+            with bench.case(f"{call}, {rows} rows") as row:
+                works = {k: partial(getattr(m, call), *arguments) for k, m in loaded.items()}
+                row["seconds"] = bench.time(works)
+
+
 def start_up(bench: Bench) -> None:
     """whole commands on a file of 1,000 rows, and Python's import of torch for comparison"""
     log, model = bench.scratch / "log.csv", bench.scratch / "model"
@@ -166,7 +188,7 @@ def larger_table(bench: Bench) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    every_part = [steps, read, estimators, rank, start_up, more_rows, larger_table]
+    every_part = [steps, read, estimators, rank, devices, start_up, more_rows, larger_table]
     return parts.run("calls", __doc__, every_part, [], argv)
 
 

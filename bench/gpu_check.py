@@ -42,11 +42,14 @@ def list_parts(folder: Path, rehearsal: bool) -> dict[str, Part]:
         return [*words.split(), *(small.split() if rehearsal else [])]
 
     def sanitizer(tool: str, kernels: str, tests: str, selection: str) -> list[str]:
-        words = f"--tool {tool} --error-exitcode 1 {kernels} python -m pytest -q -m gpu {tests}"
+        words = f"--tool {tool} --error-exitcode 1 {kernels} {pytest} {tests}"
         return ["compute-sanitizer", *words.split(), "-k", selection]
 
     workers = min((os.cpu_count() or 1), 12) if importlib.util.find_spec("xdist") else 0
-    tests = "python -m pytest -q -m gpu --tb=short" + (f" -n {workers}" if workers else "")
+    pytest = "python -m pytest -q -m gpu --disable-warnings -p no:benchmark"
+    # Those folders have no GPU test, and import more than pytest.
+    tests = f"{pytest} --tb=short --ignore tests/app --ignore tests/data"
+    tests += f" -n {workers}" if workers else ""
     out = ["--out", str(folder)]
     op = "python bench/op.py --precisions float32 --parts forward+backward step --seconds 0.3"
     ours, paths = "--kernel-name kns=iofm", "planner_paths and float32"

@@ -29,7 +29,7 @@ PATH_CASES = {
     "whole-rounds": Case(3, 16, 6, 9),
     "two-fields-a-pair": Case(2, 36, 52, 6, table_rows=40, values=True),
     "two-turns": Case(18, 33, 16, 5, table_rows=50, values=True, dropout=0.1),
-    "fields-in-global": Case(17, 50, 3, 4),
+    "fields-in-global": Case(17, 50, 3, 12),
     "fields-in-global-wide": Case(2, 38, 2, 70),
 }
 
