@@ -39,13 +39,13 @@ def has_copies(rows: Source) -> bool:
 def copy_counts(rows: Rows) -> np.ndarray:
     """As weights: the first of its kind stands for all, and the others for none.
 
-    A row that is repeated far more than the others, as a robot's is, would outweigh them all.
+    A row that is repeated far more than nearly all others, as a robot's is, would outweigh them.
     """
     kinds = cell_hashes(rows) + np.unique(np.asarray(rows.labels), return_inverse=True)[1]
     _, firsts, at, counts = np.unique(
         kinds, return_index=True, return_inverse=True, return_counts=True
     )
-    merged = counts[at] <= _MOST_COPIES * np.median(counts[counts > 1])
+    merged = counts[at] <= _MOST_COPIES * np.quantile(counts[counts > 1], 0.95)
     return np.where(merged, np.bincount(firsts, counts, len(rows)), 1)
 
 

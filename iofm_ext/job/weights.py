@@ -17,6 +17,7 @@ from iofm_ext.training.sources import Source, read, scan, survey
 
 _SAMPLED_ROWS = 500_000
 _SAMPLED_LABELS = 10_000  # that tell whether any are rates
+_LIGHTEST = 50  # distinct weights; float32 blurs the steps between heavy ones
 _CERTAIN = 4  # standard errors
 _FEWEST_REPEATS = 5  # that chance must predict, before their absence means anything
 
@@ -28,20 +29,19 @@ class Weighing:
     ceiling: float | None = None  # for held-out rows, where a few weights dwarf the others
 
 
-def weigh(*sources: Source) -> Weighing:
-    """Of the rows of all `sources` together."""
+def weigh(*sources: Source, rates: bool) -> Weighing:
+    """Of the rows of all `sources` together. `rates` is whether labels may be click rates."""
     size = sum(map(len, sources))
     if not size or read(sources[0], 0, 1).weights is None:
         return Weighing(size)
     total = squares = 0.0
-    smallest, divisor, whole = np.inf, 0, True
+    divisor, whole = 0, True
     sample, spread = [], []
     for rows in (rows for source in sources for rows in scan(source)):
         assert rows.weights is not None and rows.labels is not None
         weights = rows.weights.double().numpy()
         total, squares = total + weights.sum(), squares + weights @ weights
         spread.append(np.stack([weights, rows.labels.numpy()])[:, :: -(-size // _SAMPLED_ROWS)])
-        smallest = weights.min(initial=smallest, where=weights > 0)
         if whole := whole and bool(((weights % 1 == 0) & (weights < 2**62)).all()):
             divisor = int(np.gcd.reduce(weights.astype(np.int64), initial=divisor))
         cells = cell_hashes(rows)
@@ -52,10 +52,10 @@ def weigh(*sources: Source) -> Weighing:
     if not total:
         raise ValueError("every training row has a weight of zero")
     cells, labels, weights = map(np.concatenate, zip(*sample, strict=True))
-    if whole and _are_click_rates(labels, weights):
+    if rates and whole and _are_click_rates(labels, weights):
         return Weighing(total, 1.0)
-    if total > size * smallest and _is_aggregated(cells, labels):
-        unit = float(divisor if whole else smallest)
+    unit = float(divisor) if whole else _common_step(weights)
+    if unit and _is_aggregated(cells, labels, weights):
         return Weighing(total / unit, unit)
     return _tempered(total**2 / squares, np.hstack(spread), size)
 
@@ -102,14 +102,29 @@ def _are_click_rates(labels: np.ndarray, weights: np.ndarray) -> bool:
     telling = (labels > 0) & (labels < 1) & (weights < 1e4)
     clicks = labels[telling] * weights[telling]
     exact = np.abs(clicks - clicks.round()) < 0.05
-    return bool(telling.any() and ((labels >= 0) & (labels <= 1)).all() and exact.mean() > 0.9)
+    return bool(telling.any() and exact.mean() > 0.9)
 
 
-def _is_aggregated(cells: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether rows share their features, but hardly ever their label too, as chance would have."""
+def _common_step(weights: np.ndarray) -> float | None:
+    """What the weights are whole multiples of, as counts that were scaled are."""
+    values, repeats = np.unique(weights, return_counts=True)
+    steps = np.diff(values[repeats > 1][:_LIGHTEST], prepend=0)
+    if not len(steps):
+        return None
+    multiples = steps / steps.min()
+    return float(steps.min()) if np.abs(multiples - multiples.round()).max() < 0.05 else None
+
+
+def _is_aggregated(cells: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether rows share their features, but hardly ever their label too, as chance would have.
+
+    Rows whose duplicates were dropped do that too, so the weights must be more than a class's.
+    """
     _, kinds, counts = np.unique(labels, return_inverse=True, return_counts=True)
     by_chance = (len(cells) - len(np.unique(cells))) * (counts @ counts) / max(len(cells), 1) ** 2
     if len(counts) > len(cells) / 10 or by_chance < _FEWEST_REPEATS:
+        return False
+    if len(np.unique(kinds + 1j * weights)) == len(counts):
         return False
     return bool(len(cells) - len(np.unique(cells + kinds)) < by_chance / 4)
 

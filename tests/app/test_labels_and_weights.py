@@ -63,6 +63,25 @@ def test_weights_that_count_nothing_do_not_pass_for_more_data(kind):
     assert plan.count_unit is None and plan.table_decay == job.decide(rows).plan.table_decay
 
 
+@pytest.mark.parametrize("kind", ["class", "balanced", "recency", "daily"])
+def test_weighted_rows_without_duplicates_are_no_counts(kind):
+    rows = clicks(600)[0].drop_duplicates()
+    age = np.linspace(6, 0, len(rows))
+    weights = {
+        "class": 1 + 9 * rows["click"],
+        "balanced": np.where(rows["click"], 1.5, 0.75),
+        "recency": 0.5**age,
+        "daily": 0.9 ** age.round(),
+    }[kind]
+    assert job.decide(rows.assign(w=weights), {"weight": "w"}).plan.count_unit is None
+
+
+def test_a_regression_on_rates_holds_out_whole_rows():
+    rows = clicks(5000)[0].groupby(["user", "item"])["click"].agg(y="mean", w="size")
+    split = job.decide(rows.reset_index(), {"weight": "w", "task": "regression"}).split
+    assert len(split.rows) + len(split.valid) == len(rows)
+
+
 @pytest.mark.parametrize("base", [0, -4], ids=["even", "rare"])
 def test_rates_without_counts_are_worth_more_than_a_row_each(base):
     random = np.random.default_rng(0)
@@ -77,7 +96,7 @@ def test_rates_without_counts_are_worth_more_than_a_row_each(base):
 def test_rates_are_split_into_clicks_and_misses():
     ids = torch.arange(1, 51, dtype=torch.int32)[:, None]
     rows = Rows(ids, labels=torch.arange(50) / 200, weights=torch.full((50,), 200.0))
-    assert weigh(rows).observations == 10_000
+    assert weigh(rows, rates=True).observations == 10_000
     ((train, valid),) = thinned(rows, 1.0, 0.2, True, seed=0)
     assert torch.equal(train.weights + valid.weights, rows.weights)
     both = train.weights * train.labels + valid.weights * valid.labels
@@ -103,4 +122,4 @@ def test_heavy_weights_on_rare_positives_are_not_tempered():
         labels=torch.tensor(bought).float(),
         weights=torch.tensor(values),
     )
-    assert weigh(rows).ceiling is None
+    assert weigh(rows, rates=True).ceiling is None

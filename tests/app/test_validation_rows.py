@@ -36,6 +36,12 @@ def test_one_row_with_very_many_copies_does_not_outweigh_the_rest():
     assert weights.sum() == 4200 and 2 <= weights.max() <= 8
 
 
+def test_a_class_with_many_copies_is_merged_beside_an_overlap():
+    rows = views(3000, 1, bias=-4)
+    copied = pd.concat([rows, rows[:600], *[rows[rows["click"]]] * 15])
+    assert np.count_nonzero(copy_counts(prepare(copied, hold_out=0)[1])) <= len(rows)
+
+
 def test_oversampled_positives_are_copies():
     rows = views(3000, 1)
     assert has_copies(prepare(pd.concat([rows, *[rows[rows["click"]]] * 4]))[1])
