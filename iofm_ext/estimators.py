@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, make_dataclass
 from numbers import Integral
@@ -19,7 +21,7 @@ from sklearn.utils.validation import column_or_1d
 from iofm_ext import job
 from iofm_ext.data import Reading, UnknownTally, open_source
 from iofm_ext.data.log import as_integers
-from iofm_ext.data.read.frames import as_series
+from iofm_ext.data.read.frames import Frame, as_series
 from iofm_ext.models import Model
 from iofm_ext.options import OPTIONS, ReadingOptions, RoleOptions, declared_in
 from iofm_ext.trained import Predictor, Ranking, model_file, pictures
@@ -35,6 +37,7 @@ from iofm_ext.training.storage import PathLike
 from iofm_ext.training.top_metrics import TOP
 
 _PARAMETERS = [name for name, option in OPTIONS.items() if option.parameter]
+_NO_CHANCE = 10  # labels beside the commonest; with fewer, a feature may equal them
 _READING = list(declared_in(ReadingOptions))
 _reading_of = operator.attrgetter(*_READING)
 
@@ -218,8 +221,8 @@ class Estimator(_Parameters, BaseEstimator):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        if _is_column_of(X, targets[0]):  # as in fit(frame, frame.click), which must not learn it
-            targets = (targets[0].name, *targets[1:])
+        if not isinstance(targets[0], str | None):
+            targets = (_as_own_column(self._source(X), _vector(targets[0])), *targets[1:])
         names, source = self._labelled(X, targets)
         readers = Readers.of(X, valid[0] if isinstance(valid, tuple) else None)
         if isinstance(valid, tuple):
@@ -406,10 +409,17 @@ def load(
     return estimator
 
 
-def _is_column_of(X: Any, series: Any) -> bool:
-    name = getattr(series, "name", None)
-    named = isinstance(name, str) and name in list(getattr(X, "columns", ()))
-    return named and type(X[name]) is type(series) and bool(X[name].equals(series))
+def _as_own_column(source: Any, labels: Any) -> Any:
+    """The name of a column that holds the labels, as in fit(frame, frame.click); else `labels`."""
+    if not isinstance(source, Frame):
+        return labels
+    equal = source.columns_equal_to(as_series(labels, "the labels"))
+    if isinstance(name := getattr(labels, "name", None), str) and name in equal:
+        return name
+    if not equal or len(labels) - max(Counter(np.asarray(labels)).values(), default=0) < _NO_CHANCE:
+        return labels
+    warnings.warn(f"column {equal[0]!r} holds the labels, so it is no feature", stacklevel=4)
+    return equal[0]
 
 
 def _vector(target: Any) -> Any:

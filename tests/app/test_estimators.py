@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pandas as pd
 import polars
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -213,6 +214,15 @@ def test_onnx_gives_the_same_scores_at_any_batch_size(kind, name, tmp_path):
         feed = {name: feed[name].reshape(shape).numpy() for name in encoding["inputs"]}
         expected = fitted.predict_proba(some)[:, 1] if kind is Classifier else fitted.predict(some)
         assert session.run(["score"], feed)[0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("form", ["array", "bool", "dict", "arrow"])
+def test_the_labels_own_column_is_found_without_its_name(form):
+    table = {"dict": LOG.to_dict("list"), "arrow": pa.table(LOG)}.get(form, LOG)
+    labels = {"array": LOG["click"].to_numpy(), "bool": list(LOG["click"] > 0)}
+    with pytest.warns(UserWarning, match="column 'click' holds the labels"):
+        fitted = Classifier(**QUICK).fit(table, labels.get(form, table["click"]))
+    assert "click" not in fitted.feature_names_in_
 
 
 @pytest.mark.parametrize("frame", [LOG, polars.from_pandas(LOG)], ids=["pandas", "polars"])

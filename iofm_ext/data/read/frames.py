@@ -6,6 +6,7 @@ No library is imported for this: an object of one is recognised by its module's 
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from iofm_ext.data.read.source import Batch, Header, Request, Source, positional
 from iofm_ext.data.settings import Reading
 
 _ORIGIN = "the data"
+_TELLING_ROWS = 1000  # in which most columns differ
 _ARROW_ROWS = 256  # from here on a polars column is quicker to read through Arrow
 
 
@@ -144,6 +146,11 @@ def _name_of(name: Any) -> str:
     return f"column{name}" if isinstance(name, numbers.Integral) else str(name)
 
 
+def _first_cells(series: Any, rows: int) -> list[Any]:
+    values, codes = cells_of(series, 0, rows)
+    return list(values) if codes is None else [values[code] for code in codes.tolist()]
+
+
 class Frame(Source):
     def __init__(self, data: Any, reading: Reading) -> None:
         self._table = _table_of(data)
@@ -151,6 +158,18 @@ class Frame(Source):
 
     def estimate_rows(self) -> int:
         return self._table.size
+
+    def columns_equal_to(self, series: Any) -> list[str]:
+        table = self._table
+
+        def agrees(position: int, rows: int) -> bool:
+            with suppress(TypeError, ValueError):  # pandas' NA and arrays compare to no truth
+                return _first_cells(table.series(position), rows) == _first_cells(series, rows)
+            return False
+
+        stops = (min(_TELLING_ROWS, table.size), table.size)
+        named = enumerate(table.names or () if len(series) == table.size else ())
+        return [_name_of(name) for n, name in named if all(agrees(n, stop) for stop in stops)]
 
     def blocks(self, request: Request) -> Iterator[Block]:
         table = self._table
