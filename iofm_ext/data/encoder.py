@@ -19,7 +19,7 @@ from iofm_ext.data.limits import MAX_PADDED_SLOTS
 from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.read.opening import open_source
 from iofm_ext.data.read.source import Request
-from iofm_ext.data.rows import Rows, is_mostly_padding
+from iofm_ext.data.rows import ABSENT, Rows, is_mostly_padding
 from iofm_ext.data.settings import EncodeSettings
 
 _OPTIONAL_ROLES = ("weight", "group", "time")
@@ -106,7 +106,12 @@ class Encoder:
         ]
         if isinstance(self.features, SparseFeatures):
             return Request([], named=self.named, entries=True)
-        request = Request(self.columns, layouts=layouts, named=self.named)
+        gappy = [
+            name
+            for name, coder in self.features.coders.items()
+            if any(vocabulary.missing_id != ABSENT for vocabulary in coder.vocabularies.values())
+        ]
+        request = Request(self.columns, gappy=gappy, layouts=layouts, named=self.named)
         if self.supplied:  # a recommender does without any of the context
             given = [name for name in self.columns if name not in self.supplied]
             roles = {"user": self.settings.user, "item": self.settings.item}

@@ -362,6 +362,16 @@ def test_a_key_may_be_missing_from_a_whole_file_of_json_lines(tmp_path, order):
     assert_same_rows(encoder.encode(files, labelled=True), rows)
 
 
+def test_json_lines_to_score_may_lack_a_key_that_training_often_lacked(tmp_path):
+    plain, promoted = '{"dev": "a", "y": 0}\n', '{"dev": "b", "promo": "p", "y": 1}\n'
+    encoder, rows = fitted(write(tmp_path / "train.json", plain * 3 + promoted * 3))
+    with pytest.warns(UserWarning, match="has 'promo': taken as missing"):
+        found = encoder.encode(write(tmp_path / "few.json", plain))
+    assert found.ids.tolist() == rows.ids[:1].tolist()
+    with pytest.raises(ValueError, match="has no column 'dev'"):
+        encoder.encode(write(tmp_path / "other.json", '{"promo": "p"}\n'))
+
+
 def test_a_column_that_the_first_file_lacks_is_named(tmp_path):
     files = [write(tmp_path / "1.csv", "a,y\nx,0\n"), write(tmp_path / "2.csv", "a,b,y\nz,p,1\n")]
     with pytest.warns(UserWarning, match="not used: 'b'. The first file"):

@@ -25,6 +25,7 @@ class Request:
     roles: dict[str, str | None] = field(default_factory=dict)  # a label of None is looked for
     optional: frozenset[str] = frozenset()  # roles that the source may lack
     partial: bool = False  # whether it may lack columns too
+    gappy: Sequence[str] = ()  # columns whose cells were often missing in training
     layouts: Sequence[Sequence[str]] = ()  # possible names for columns that have only positions
     named: bool = False  # whether a file must have a header
     kept: Sequence[str] = ()  # columns of a file to hand over as they were written

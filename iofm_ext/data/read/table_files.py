@@ -1,6 +1,7 @@
 """What all files of tables share, and those whose cells have types: Parquet and JSON Lines."""
 
 import json
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -170,6 +171,13 @@ class JsonLinesFile(TableFile):
         others = (peer._keys for peer in self._peers if isinstance(peer, JsonLinesFile))
         found = {plain_name(key): key for key in dict.fromkeys(chain.from_iterable(others))}
         own = set(map(plain_name, self._keys))
+        lacking = [name for name in request.gappy if plain_name(name) not in found]
+        if lacking and not request.partial:
+            warnings.warn(
+                f"no line of {self.path} has {', '.join(map(repr, lacking))}: taken as missing",
+                stacklevel=2,
+            )
+            found |= {plain_name(name): name for name in lacking}
         return self._keys + [key for plain, key in found.items() if plain not in own]
 
     def blocks(self, request: Request) -> Iterator[Block]:
