@@ -80,6 +80,9 @@ class _NumberCoder(NumberCoder):
 
 
 class _DateCoder(DateCoder):
+    def _days_recur(self, days: np.ndarray) -> bool:
+        return True
+
     def _follows_months(self) -> bool:
         return False
 

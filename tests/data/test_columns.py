@@ -272,7 +272,43 @@ def test_numbers_with_a_unit_and_durations_are_quantities(spelt):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["u{}", "SKU {}", "ICD {}.5", "1000{}A", "v1.{}", "{}.jpg", "{} Main St", "{}@x.de"]
+    ("cells", "kind"),
+    [
+        ([f"{n // 60}:{n % 60:02}" for n in range(90, 490)], "knots"),
+        ([f"{n // 60}:{n % 60:02}" for n in range(0, 1200, 3)], "date"),
+    ],
+    ids=["songs", "times of day"],
+)
+def test_short_durations_are_no_times_of_day(cells, kind):
+    assert fitted(open_source({"x": cells}, np.arange(400) % 2))[0].fields[0].kind == kind
+
+
+@pytest.mark.parametrize("days", [10, 45, 70])
+def test_the_day_of_the_month_is_a_field_once_it_recurs(days):
+    moments = pd.date_range("2024-01-01", periods=4 * days, freq="6h")
+    encoder, _ = fitted(open_source({"at": moments}, np.arange(4 * days) % 2))
+    assert ("at.day" in encoder.field_names) == (days > 62)
+
+
+def test_minutes_do_not_pass_for_milliseconds():
+    encoder, _ = fitted(open_source({"x": [f"{n}ms" for n in range(400)]}, np.arange(400) % 2))
+    with pytest.raises(ValueError, match="'5m' is not a plain number"):
+        encoder.encode({"x": ["5m"]})
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "u{}",
+        "SKU {}",
+        "ICD {}.5",
+        "1000{}A",
+        "v1.{}",
+        "{}.jpg",
+        "{} Main St",
+        "{}@x.de",
+        "1.1.{} r.",
+    ],
 )
 def test_ids_that_hold_a_number_stay_ids(pattern):
     cells = [pattern.format(n % 300) for n in range(900)]

@@ -148,7 +148,7 @@ def test_multi_valued_cells():
 
 def test_every_form_of_a_moment_has_the_same_fields():
     start = datetime.datetime(2023, 12, 30, 22)
-    moments = [start + datetime.timedelta(hours=13 * n) for n in range(40)]
+    moments = [start + datetime.timedelta(hours=25 * n) for n in range(70)]
     encoder, rows = one_column(moments)
     assert [names(encoder, rows, f)[0] for f in range(5)] == ["2023", "12", "30", "6", "22"]
     utc = pd.Series(moments).dt.tz_localize("UTC")

@@ -11,8 +11,10 @@ from iofm_ext.data.cells.numbers import Number
 from iofm_ext.data.cells.sample import NEARLY_ALL, Sample, samples_of
 from iofm_ext.data.cells.text import text_of
 from iofm_ext.data.read.blocks import Block, Column, Place
+from iofm_ext.data.spelling import is_number, meaning
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)", re.ASCII)
+_DAWN = 6
 _LETTERS, _NUMBER = r"[^\W\d_]", r"[-+]?(?:\d[\d.,'\s]*)?\d"
 # Other prefixes, and one letter at the end of the digits, are how ids and codes look.
 _CURRENCIES = r"[A-Z]{1,3}\$|[₹₩₽₺₪฿]|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|SEK|NOK|DKK|Rs|Rp|kr)\.?"
@@ -33,8 +35,9 @@ class Measure(Number):
         if clock := _CLOCK.fullmatch(text):
             hours, minutes, seconds = map(float, clock.groups("0"))
             return 3600 * hours + 60 * minutes + seconds
-        singular = self.suffix.removesuffix("s")
-        suffix = self.suffix if text.endswith(self.suffix) else singular
+        suffix = self.suffix
+        if len(suffix) > 2 and not text.endswith(suffix):  # 1 day, but 5m is not 5ms
+            suffix = suffix.removesuffix("s")
         return text.removeprefix(self.prefix).removesuffix(suffix).strip()
 
     def numbers(self, column: Column, exact: bool = False) -> np.ndarray:
@@ -47,9 +50,9 @@ def measure_of(sample: Sample) -> Measure | None:
     if not (texts := sample.texts):
         return None
     if sample.share(map(_CLOCK.fullmatch, texts)) >= NEARLY_ALL:
-        # Times of day have no hour 24, and are not mostly in hour 0.
+        # Times of day have no hour 24, and are not mostly in the night.
         leads = [int(text.split(":")[0]) if _CLOCK.fullmatch(text) else 0 for text in texts]
-        lasts = max(leads) > 24 or sample.share(lead == 0 for lead in leads) > 0.5
+        lasts = max(leads) > 24 or sample.share(lead < _DAWN for lead in leads) > 0.5
         return Measure(".") if lasts else None
     for pattern in (_PREFIXED, _SUFFIXED):
         units = [match[1] if (match := pattern.fullmatch(text[:64])) else "" for text in texts]
@@ -59,5 +62,6 @@ def measure_of(sample: Sample) -> Measure | None:
             place = Place("", reading=sample.reading)
             column = Column(sample.name, list(map(measure.bare, texts)), None, place)
             bare = samples_of([Block(len(texts), place, {"": column})])[0][""]
-            return replace(measure, decimal=bare.decimal)
+            if bare.share(is_number(meaning(text)) for text in bare.texts) >= NEARLY_ALL:
+                return replace(measure, decimal=bare.decimal)
     return None

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from iofm_ext.graph import CellGraph, FieldValues
 
 _NO_PLACE = Place("")
-_BEGUN_DAYS = 2
+_BEGUN_DAYS, _FEWEST_MONTHS = 2, 2
 _SLOW_PARTS = PARTS[:2]  # the year and the month
 _CELLS_TO_JUDGE = 20  # whether dates are written as numbers
 
@@ -72,6 +72,8 @@ class DateCoder(Coder):
     def finish(self) -> None:
         days, rows = np.array(sorted(self._days.items())).reshape(-1, 2).T
         self._days.clear()
+        if not self.vocabularies and not self._days_recur(days):
+            self.counts.pop("day", None)
         follows = self._follows_months()
         counted = self._counted_days(days) if follows else len(days)
         parts = calendar_parts(days[:counted] * DAY)
@@ -85,6 +87,10 @@ class DateCoder(Coder):
     def _follows_months(self) -> bool:
         """A model of format 1 goes on as it began."""
         return not self.vocabularies or "latest" in self.facts
+
+    def _days_recur(self, days: np.ndarray) -> bool:
+        """Otherwise a day of the month is one date: unknown tomorrow, and misleading in a month."""
+        return len(days) >= _FEWEST_MONTHS * len(set(calendar_parts(days * DAY)["day"]))
 
     def _counted_days(self, days: np.ndarray) -> int:
         """Not those of a month that has only begun, whose id would carry one evening's luck."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from iofm_ext.data.cells.measures import Measure
 from iofm_ext.data.cells.sample import FEW_NUMBERS
 from iofm_ext.data.encode.coders import Coder, Encoded
 from iofm_ext.data.encode.features import UNKNOWN, UNKNOWN_NAME
@@ -43,9 +44,9 @@ class NumberCoder(Coder):
             self.counts[""].add(self.format.keys(column), counts)
         else:
             self.counts[""].add(self.format.keys(words), counts[at])
-        if any(has_digit(meaning(word)) for word in words.cells):
-            self.facts["any_text"] = True
         if not self.vocabularies:
+            if any(has_digit(meaning(word)) for word in words.cells):
+                self.facts["any_text"] = True
             seen = labels * training
             self._histogram.add(numbers, counts, column.totals(seen), column.totals(seen**2))
         elif (edges := self.vocabularies[""].edges) and self.kind != "number":
@@ -152,7 +153,8 @@ class NumberCoder(Coder):
         ids = vocabulary.emit(graph, cells, self.kind != "number" or not vocabulary.buckets)
         if cells.is_text:  # 1,5 and $5 are numbers that the graph cannot read; 12 kg may be none
             numbers = graph.parsed(cells)
-            other = r"\PL*" if self.kind == "number" or self.facts.get("any_text") else ".*"
+            wordy = self.kind == "number" or self.facts.get("any_text")
+            other = r"\PL*" if wordy and not isinstance(self.format, Measure) else ".*"
             unread = cells.matches(rf"{other}\d{other}") & numbers.op("IsNaN")
             graph.refuse(unread & ids.equals(UNKNOWN))
         knots = self.facts.get("knots")
