@@ -41,6 +41,7 @@ def prepare(
     cache: str | os.PathLike[str] | None = None,
     encoder: Encoder | None = None,
     *,
+    limits: tuple[float, float] | None = None,
     format1: bool = False,
 ) -> tuple[Encoder, Rows | RowCache, Rows | None]:
     """Fit an encoder on the training rows; return it, those rows and the validation rows.
@@ -50,6 +51,7 @@ def prepare(
     With `cache`, a folder, the data is streamed twice and the training rows stay on disk.
     They go to a temporary file too if a few long cells would pad all the others.
     With `encoder`, a copy of it grows by the new values, and keeps every id that it had.
+    With `limits`, the encoded labels of `data` are capped there.
     With `format1`, the rows are those that a checkpoint of format 1 was trained on.
     """
     if not 0 <= hold_out < 1:
@@ -92,7 +94,7 @@ def prepare(
     unused = dict.fromkeys(filled_columns(encoder, source) if growing else ())
     for block, labels in labelled(request):
         held = chosen.of(block, labels)
-        encoder.features.observe(block, ~held, labels)
+        encoder.features.observe(block, ~held, labels.clip(*limits) if limits else labels)
         held_out.append(np.packbits(held))
         unused |= dict.fromkeys(new_columns(encoder, block))
     warn_of_unused(unused, growing)
@@ -104,7 +106,8 @@ def prepare(
 
     # Each raw block is let go as soon as it has been encoded.
     again = source.blocks(request) if blocks is None else (blocks.pop(0) for _ in held_out)
-    train, held_rows = _encode(encoder, again, held_out, None if cache is None else RowCache(cache))
+    store = None if cache is None else RowCache(cache)
+    train, held_rows = _encode(encoder, again, held_out, limits, store)
     if valid is not None and not len(held_rows := encoder.encode(valid, labelled=True)):
         raise ValueError("the validation data has no rows")
     if cache is not None and isinstance(encoder.features, TableFeatures):
@@ -216,7 +219,11 @@ def warn_of_unused(columns: Collection[str], growing: bool = True) -> None:
 
 
 def _encode(
-    encoder: Encoder, blocks: Iterable[Block], held_out: list[np.ndarray], cache: RowCache | None
+    encoder: Encoder,
+    blocks: Iterable[Block],
+    held_out: list[np.ndarray],
+    limits: tuple[float, float] | None,
+    cache: RowCache | None,
 ) -> tuple[Rows | RowCache, Rows | None]:
     train: list[Rows] = []
     valid: list[Rows] = []
@@ -225,6 +232,8 @@ def _encode(
             raise ValueError("the training data changed while it was being read")
         held = torch.from_numpy(np.unpackbits(bits, count=block.size).view(bool))
         for rows in encoder.encode_block(block, labelled=True):
+            if limits and rows.labels is not None:
+                rows.labels.clamp_(*limits)
             these, held = held[: len(rows)], held[len(rows) :]
             if these.any():
                 valid.append(rows.take(these.nonzero()[:, 0]).trimmed())

@@ -28,7 +28,7 @@ class Dataset:
     earlier: Encoder | None  # to grow
     folder: PathLike  # for the cache
     format1: bool  # whether the run began with checkpoints of that format
-    label_limits: tuple[float, float] | None = None  # of rows in memory
+    label_limits: tuple[float, float] | None = None
     merged: bool = False  # whether the weights stand for copies
 
     def split(self, plan: Plan) -> Split:
@@ -49,12 +49,9 @@ class Dataset:
     def _encoded(self, plan: Plan, hold_out: float) -> Split:
         settings, cache = plan.encode_settings, self.folder if plan.cache else None
         arguments = self.source, settings, self.valid, hold_out, plan.seed, cache, self.earlier
-        encoder, rows, valid = prepare(*arguments, format1=self.format1)
+        encoder, rows, valid = prepare(*arguments, limits=self.label_limits, format1=self.format1)
         if valid and self.valid is not None and plan.negative_rate < 1 and not self.format1:
             valid = down_sampled_alike(valid, rows, plan.negative_rate)
-        if (limits := self.label_limits) and isinstance(rows, Rows):
-            rows = _capped(rows, limits)
-            valid = _capped(valid, limits) if valid and self.valid is None else valid
         return Split(encoder, rows, valid)
 
     def _thinned(self, plan: Plan, unit: float) -> Split:
@@ -68,8 +65,3 @@ class Dataset:
         held = encoder.joined(valid, labelled=True)
         train = Rows.concat(train) if isinstance(rows, Rows) else train
         return Split(encoder, train, held if len(held) else None)
-
-
-def _capped(rows: Rows, limits: tuple[float, float]) -> Rows:
-    assert rows.labels is not None
-    return replace(rows, labels=rows.labels.clamp(*limits))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from iofm_ext.job.dataset import Split
 from iofm_ext.job.decide import Job
+from iofm_ext.job.outliers import warn_of_lost_class
 from iofm_ext.job.output import (
     Output,
     as_trained,
@@ -172,6 +173,8 @@ class _Pass:
 
     def train(self, stage: str, on_check: OnCheck | None = None) -> tuple[History, History | None]:
         fm_history = None
+        if self._earlier and self._plan.task == "binary" and not stage:
+            warn_of_lost_class(self.model, self.split, self._main.objective.seen.label_range)
         if self._fm is not None:
             fm_history = self._run("fm", self._fm, f"{stage}-fm", None)
             self._start = _checksum(self._fm.model)

@@ -115,6 +115,28 @@ def test_a_column_that_cannot_be_learnt_any_more_is_named(first, complaint):
         model.partial_fit(log(seed=1).assign(x=np.arange(600) + 0.5), "click")
 
 
+def test_a_day_without_clicks_is_pointed_out():
+    model = Classifier(epochs=1).fit(log(), "click")
+    with warnings.catch_warnings(action="error"):
+        model.partial_fit(log(seed=1)[:10].assign(click=0), "click")
+    with pytest.warns(UserWarning, match="every row has the label 0"):
+        model.partial_fit(log(seed=2).assign(click=0), "click")
+
+
+def test_training_further_refuses_the_numbers_that_scoring_does():
+    prices, labels = np.arange(600) / 7, np.arange(600) % 2
+    model = Classifier(epochs=1).fit({"price": prices}, labels)
+    with pytest.raises(ValueError, match="USD' is not a plain number"):
+        model.partial_fit({"price": [f"{price:.2f} USD" for price in prices]}, labels)
+
+
+def test_a_wild_label_has_no_say_in_a_columns_kind():
+    area = np.random.default_rng(0).integers(30, 900, 3000)
+    with pytest.warns(UserWarning, match="far from all others"):
+        model = Regressor(epochs=1).fit({"area": area}, area * (1 + 999 * (np.arange(3000) == 5)))
+    assert model.predictor_.encoder.fields[0].kind == "bins"
+
+
 def test_one_wild_label_does_not_undo_a_regression():
     def sales(rows, seed):
         random = np.random.default_rng(seed)
