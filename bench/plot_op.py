@@ -33,7 +33,9 @@ def draw_panel(axes: Axes, rows: list[dict[str, Any]]) -> None:
     axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)
     part = rows[0]["part"]
-    rival = "plain PyTorch in a CUDA graph" if part == "step" else "the best of eager and torch.compile"
+    rival = (
+        "plain PyTorch in a CUDA graph" if part == "step" else "the best of eager and torch.compile"
+    )
     axes.set_title(f"{part}, {rows[0]['precision']}", fontsize=11)
     axes.set_xlabel(f"times as fast as {rival}", fontsize=9)
     if len(kernels) > 1:

@@ -201,6 +201,20 @@ class Estimator(_Parameters, BaseEstimator):
         arrays = [None if isinstance(target, str) else _vector(target) for target in targets]
         return names, self._source(X, *arrays)
 
+    def _apart(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """X and y such that no feature holds the labels, as one does in fit(frame, frame.click)."""
+        if isinstance(y, str | None) or not isinstance(frame := self._source(X), Frame):
+            return X, y
+        equal = frame.columns_equal_to(as_series(y := _vector(y), "the labels"))
+        if isinstance(own := getattr(y, "name", None), str) and own in equal:
+            return frame, own
+        for name in equal:
+            varied = len(y) - max(Counter(np.asarray(y)).values(), default=0) >= _NO_CHANCE
+            if varied and name not in (self.get_params()["columns"] or ()):
+                warnings.warn(f"column {name!r} holds the labels, so it is not used", stacklevel=4)
+                frame.hide(name)
+        return frame, y
+
     def _options(self) -> dict[str, Any]:
         seed = self.random_state
         if not isinstance(seed, Integral):
@@ -221,9 +235,8 @@ class Estimator(_Parameters, BaseEstimator):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        if not isinstance(targets[0], str | None):
-            targets = (_as_own_column(self._source(X), _vector(targets[0])), *targets[1:])
-        names, source = self._labelled(X, targets)
+        features, label = self._apart(X, targets[0])
+        names, source = self._labelled(features, (label, *targets[1:]))
         readers = Readers.of(X, valid[0] if isinstance(valid, tuple) else None)
         if isinstance(valid, tuple):
             valid = self._labelled(valid[0], valid[1:])[1]
@@ -236,7 +249,7 @@ class Estimator(_Parameters, BaseEstimator):
         self.predictor_ = predictor
         encoder, plan = predictor.encoder, predictor.plan
         roles = {plan.label, plan.weight} - set(encoder.columns)
-        names = [name for name in encoder.layout if name not in roles]
+        names = [name for name in encoder.layout if name and name not in roles]
         self.n_features_in_ = getattr(encoder, "matrix_width", None) or len(names)
         self.feature_names_in_ = np.array(names, dtype=object)
 
@@ -407,19 +420,6 @@ def load(
     estimator = _BY_TASK[plan.task](**parameters, random_state=plan.seed)
     estimator._adopt(predictor)
     return estimator
-
-
-def _as_own_column(source: Any, labels: Any) -> Any:
-    """The name of a column that holds the labels, as in fit(frame, frame.click); else `labels`."""
-    if not isinstance(source, Frame):
-        return labels
-    equal = source.columns_equal_to(as_series(labels, "the labels"))
-    if isinstance(name := getattr(labels, "name", None), str) and name in equal:
-        return name
-    if not equal or len(labels) - max(Counter(np.asarray(labels)).values(), default=0) < _NO_CHANCE:
-        return labels
-    warnings.warn(f"column {equal[0]!r} holds the labels, so it is no feature", stacklevel=4)
-    return equal[0]
 
 
 def _vector(target: Any) -> Any:

@@ -129,8 +129,6 @@ def for_training(model: Any, size: Size, epochs: float | None = None) -> dict[st
     decay = (0.3 if crowded else 0.13) / math.sqrt(seen)
     if plain:  # the fewer the fields, the more each says; an FFM's vector meets only one
         decay *= min(max(size.fields / 28, 0.3), 0.55 if model == "ffm" else 1) ** 2
-    if size.task == "ranking":  # held-out groups do not show how the known groups' pairs overfit
-        decay *= 3
     tiny = seen < 1_000
     if tiny:
         decay = 0.01
@@ -186,6 +184,7 @@ def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dic
     at_once = for_training(model, replace(size, observations=total))
     steps = math.ceil(size.rows / at_once["batch_size"])
     # Where early stopping has few rows or none, only a firm pull keeps pairs from fitting noise.
+    # Held-out groups do not show how the known groups' pairs fare either.
     guarded = size.validated and not (
         size.task == "ranking" or _is_trickle(size.observations, continued)
     )

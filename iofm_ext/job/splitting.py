@@ -53,7 +53,7 @@ def split_rows(
     if (cleaned := _cleaned(dataset, plan, split, continued)) is not dataset:
         dataset, split = cleaned, cleaned.split(plan)
     held = [split.valid] if plan.hold_out and split.valid is not None else []
-    weighing = weigh(split.rows, *held, rates=plan.task == "binary")
+    weighing = weigh(split.rows, *held)
     observations = weighing.observations * len(split.rows) / sum(map(len, [split.rows, *held]))
     # Only the encoded rows show that they are counts.
     if weighing.unit and plan.task != "ranking" and not (dataset.format1 or dataset.merged):

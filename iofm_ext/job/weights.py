@@ -29,8 +29,8 @@ class Weighing:
     ceiling: float | None = None  # for held-out rows, where a few weights dwarf the others
 
 
-def weigh(*sources: Source, rates: bool) -> Weighing:
-    """Of the rows of all `sources` together. `rates` is whether labels may be click rates."""
+def weigh(*sources: Source) -> Weighing:
+    """Of the rows of all `sources` together."""
     size = sum(map(len, sources))
     if not size or read(sources[0], 0, 1).weights is None:
         return Weighing(size)
@@ -52,7 +52,7 @@ def weigh(*sources: Source, rates: bool) -> Weighing:
     if not total:
         raise ValueError("every training row has a weight of zero")
     cells, labels, weights = map(np.concatenate, zip(*sample, strict=True))
-    if rates and whole and _are_click_rates(labels, weights):
+    if whole and _are_click_rates(labels, weights):
         return Weighing(total, 1.0)
     unit = float(divisor) if whole else _common_step(weights)
     if unit and _is_aggregated(cells, labels, weights):
@@ -102,7 +102,7 @@ def _are_click_rates(labels: np.ndarray, weights: np.ndarray) -> bool:
     telling = (labels > 0) & (labels < 1) & (weights < 1e4)
     clicks = labels[telling] * weights[telling]
     exact = np.abs(clicks - clicks.round()) < 0.05
-    return bool(telling.any() and exact.mean() > 0.9)
+    return bool(telling.any() and ((labels >= 0) & (labels <= 1)).all() and exact.mean() > 0.9)
 
 
 def _common_step(weights: np.ndarray) -> float | None:
@@ -142,7 +142,7 @@ def down_sampled_alike(valid: Rows, rows: Source, kept: float) -> Rows:
 
 
 def thinned(
-    source: Source, unit: float, share: float, rates: bool, seed: int
+    source: Source, unit: float, share: float, binary: bool, seed: int
 ) -> Iterable[tuple[Rows, Rows]]:
     """Blocks of training and validation rows, as if `share` of the counted rows were held out."""
     random = np.random.default_rng(seed)
@@ -151,6 +151,7 @@ def thinned(
         weights, labels = rows.weights.double().numpy(), rows.labels.double().numpy()
         counts = np.maximum(weights / unit, 1).round().astype(np.int64)
         # A rate stands for clicks and misses, of which each side draws its own.
+        rates = binary or _are_click_rates(labels, counts)
         clicks = (counts * labels).round().astype(np.int64) if rates else np.zeros_like(counts)
         both = np.stack([clicks, counts - clicks])
         held = random.binomial(both, share)

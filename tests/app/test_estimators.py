@@ -222,7 +222,8 @@ def test_the_labels_own_column_is_found_without_its_name(form):
     labels = {"array": LOG["click"].to_numpy(), "bool": list(LOG["click"] > 0)}
     with pytest.warns(UserWarning, match="column 'click' holds the labels"):
         fitted = Classifier(**QUICK).fit(table, labels.get(form, table["click"]))
-    assert "click" not in fitted.feature_names_in_
+    assert list(fitted.feature_names_in_) == list(X)
+    assert (fitted.predict(LOG).dtype == bool) == (form == "bool")
 
 
 @pytest.mark.parametrize("frame", [LOG, polars.from_pandas(LOG)], ids=["pandas", "polars"])

@@ -76,10 +76,11 @@ def test_weighted_rows_without_duplicates_are_no_counts(kind):
     assert job.decide(rows.assign(w=weights), {"weight": "w"}).plan.count_unit is None
 
 
-def test_a_regression_on_rates_holds_out_whole_rows():
+def test_a_regression_on_rates_holds_out_clicks_of_its_own():
     rows = clicks(5000)[0].groupby(["user", "item"])["click"].agg(y="mean", w="size")
     split = job.decide(rows.reset_index(), {"weight": "w", "task": "regression"}).split
-    assert len(split.rows) + len(split.valid) == len(rows)
+    held = split.valid.labels * split.valid.weights
+    assert split.valid.weights.sum() < 1500 and torch.allclose(held, held.round(), atol=1e-3)
 
 
 @pytest.mark.parametrize("base", [0, -4], ids=["even", "rare"])
@@ -96,7 +97,7 @@ def test_rates_without_counts_are_worth_more_than_a_row_each(base):
 def test_rates_are_split_into_clicks_and_misses():
     ids = torch.arange(1, 51, dtype=torch.int32)[:, None]
     rows = Rows(ids, labels=torch.arange(50) / 200, weights=torch.full((50,), 200.0))
-    assert weigh(rows, rates=True).observations == 10_000
+    assert weigh(rows).observations == 10_000
     ((train, valid),) = thinned(rows, 1.0, 0.2, True, seed=0)
     assert torch.equal(train.weights + valid.weights, rows.weights)
     both = train.weights * train.labels + valid.weights * valid.labels
@@ -122,4 +123,4 @@ def test_heavy_weights_on_rare_positives_are_not_tempered():
         labels=torch.tensor(bought).float(),
         weights=torch.tensor(values),
     )
-    assert weigh(rows, rates=True).ceiling is None
+    assert weigh(rows).ceiling is None

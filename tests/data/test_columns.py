@@ -276,8 +276,9 @@ def test_numbers_with_a_unit_and_durations_are_quantities(spelt):
     [
         ([f"{n // 60}:{n % 60:02}" for n in range(90, 490)], "knots"),
         ([f"{n // 60}:{n % 60:02}" for n in range(0, 1200, 3)], "date"),
+        ([f"{n // 60:02}:{n % 60:02}" for n in range(400)], "date"),
     ],
-    ids=["songs", "times of day"],
+    ids=["songs", "times of day", "a night shift"],
 )
 def test_short_durations_are_no_times_of_day(cells, kind):
     assert fitted(open_source({"x": cells}, np.arange(400) % 2))[0].fields[0].kind == kind

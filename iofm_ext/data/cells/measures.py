@@ -14,7 +14,7 @@ from iofm_ext.data.read.blocks import Block, Column, Place
 from iofm_ext.data.spelling import is_number, meaning
 
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)", re.ASCII)
-_DAWN = 6
+_SHORT = ("00", *"012345")
 _LETTERS, _NUMBER = r"[^\W\d_]", r"[-+]?(?:\d[\d.,'\s]*)?\d"
 # Other prefixes, and one letter at the end of the digits, are how ids and codes look.
 _CURRENCIES = r"[A-Z]{1,3}\$|[₹₩₽₺₪฿]|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|SEK|NOK|DKK|Rs|Rp|kr)\.?"
@@ -50,9 +50,9 @@ def measure_of(sample: Sample) -> Measure | None:
     if not (texts := sample.texts):
         return None
     if sample.share(map(_CLOCK.fullmatch, texts)) >= NEARLY_ALL:
-        # Times of day have no hour 24, and are not mostly in the night.
-        leads = [int(text.split(":")[0]) if _CLOCK.fullmatch(text) else 0 for text in texts]
-        lasts = max(leads) > 24 or sample.share(lead < _DAWN for lead in leads) > 0.5
+        # Times of day have no hour 24, and are not mostly in hour 0, or spelt like a song's 3:45.
+        leads = [text.split(":")[0] if _CLOCK.fullmatch(text) else "0" for text in texts]
+        lasts = max(map(int, leads)) > 24 or sample.share(map(_SHORT.__contains__, leads)) > 0.5
         return Measure(".") if lasts else None
     for pattern in (_PREFIXED, _SUFFIXED):
         units = [match[1] if (match := pattern.fullmatch(text[:64])) else "" for text in texts]

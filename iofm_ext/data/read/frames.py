@@ -159,6 +159,12 @@ class Frame(Source):
     def estimate_rows(self) -> int:
         return self._table.size
 
+    def hide(self, name: str) -> None:
+        """Nothing reads a column without a name."""
+        self._table.names = [
+            "" if _name_of(own) == name else own for own in self._table.names or ()
+        ]
+
     def columns_equal_to(self, series: Any) -> list[str]:
         table = self._table
 
