@@ -74,29 +74,41 @@ class BackwardBlock : BackwardSlice<T, kRescores> {
   }
 
   IOFM_DEVICE void load_weights(int pass) const {
+    constexpr int kBatch = kWide ? 4 : 1;  // steps in flight
 #pragma unroll 1
-    for (int step = place.warp; step < step_count(pass); step += plan.warps) {
-      Patch<Number> patch;
+    for (int first = place.warp; first < step_count(pass); first += kBatch * plan.warps) {
+      T h[kBatch][4];
+      Couple<T> w[kBatch][4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int unit = pass * kUnits + 16 * step + patch_row(i);
+      for (int i = 0; i < 4 * kBatch; ++i) {
+        const int unit = pass * kUnits + 16 * (first + i / 4 * plan.warps) + patch_row(i % 4);
         const bool exists = unit < problem.hidden;
-        const Number h = exists ? widen(read<T>(problem.projection, unit)) * product_scale() : 0;
-        const Couple<T> w = read_columns(problem.weight, unit * problem.embed, exists);
-        patch[i / 2].at[i % 2] = h * widen(w.at[0]);
-        patch[i / 2].at[2 + i % 2] = h * widen(w.at[1]);
+        h[i / 4][i % 4] = exists ? read<T>(problem.projection, unit) : T{};
+        w[i / 4][i % 4] = read_columns(problem.weight, unit * problem.embed, exists);
       }
-      Part parts[Products::kParts];
-      Products::split(patch, parts);
 #pragma unroll
-      for (int i = 0; i < Products::kParts; ++i) {
-        weights[(step * Products::kParts + i) * kWarp + place.lane] = parts[i];
+      for (int n = 0; n < kBatch; ++n) {
+        const int step = first + n * plan.warps;
+        if (step >= step_count(pass)) break;
+        Patch<Number> patch;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const Number scale = widen(h[n][i]) * product_scale();
+          patch[i / 2].at[i % 2] = scale * widen(w[n][i].at[0]);
+          patch[i / 2].at[2 + i % 2] = scale * widen(w[n][i].at[1]);
+        }
+        Part parts[Products::kParts];
+        Products::split(patch, parts);
+#pragma unroll
+        for (int i = 0; i < Products::kParts; ++i) {
+          weights[(step * Products::kParts + i) * kWarp + place.lane] = parts[i];
+        }
       }
     }
   }
 
   IOFM_DEVICE void load_embeddings(int64_t tile) const {
-    constexpr int kBatch = kMath != Math::kCores && kWords == 1 ? 3 : 1;  // fields in flight
+    constexpr int kBatch = kMath != Math::kCores && kWords != 2 ? 3 : 1;  // fields in flight
     const T* table = first_row<T>(problem, tile);
 #pragma unroll 1
     for (int first = place.warp; first < problem.fields; first += kBatch * plan.warps) {

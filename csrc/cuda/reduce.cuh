@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kReduceThreads)
 
   Number sum = 0;
   if (element < partials.size) {
-#pragma unroll 8
+#pragma unroll 16
     for (int part = way; part < partials.count; part += partials.ways) {
       sum += read<Number>(partials.parts, int64_t(part) * partials.size + element);
     }

@@ -51,7 +51,7 @@ struct alignas(16) Softmax {
   // parts is [count][16 samples].
   IOFM_DEVICE static Softmax merged(const Softmax* parts, int count) {
     Softmax whole;
-#pragma unroll 2
+#pragma unroll 4
     for (int i = 0; i < count; ++i) whole.add(parts[i * kTile + threadIdx.x % kTile]);
     return whole;
   }
