@@ -6,7 +6,6 @@
 // both matrix products have a 0/1 operand. Lanes run along k.
 #pragma once
 
-#include "cpu/bfloat16.h"
 #include "cpu/bit_product.h"
 #include "cpu/buckets.h"
 #include "cpu/keep.h"
@@ -83,8 +82,9 @@ void differentiate_network(const Network<T>& network, const Items<T>& items,
   const BitProduct<T> to_items{workspace.item_picks, network.weight,    network.projection, hidden,
                                network.width,        workspace.by_item, items.count,        stride};
   int column = 0;
-  if constexpr (kBFloat16Products) {
-    for (; column + kCoarseColumns <= network.width; column += kCoarseColumns) {
+  if constexpr (std::is_same_v<T, float>) {
+    const int coarse_width = network.coarse_tables ? network.width : 0;
+    for (; column + kCoarseColumns <= coarse_width; column += kCoarseColumns) {
       multiply_slice_coarsely<kCoarseColumns / 2 / kLanes<T>>(to_units, column, false);
       multiply_slice_coarsely<kCoarseColumns / 2 / kLanes<T>>(to_items, column, true);
     }

@@ -18,7 +18,9 @@ Loops<T> find_loops([[maybe_unused]] DType dtype, const std::string& instruction
   const Isa named = isa_named(instruction_set);
 #ifdef IOFM_AVX512_BF16
   if constexpr (std::is_same_v<T, float>) {
-    if (dtype == DType::kBFloat16 && named == Isa::avx512 && __builtin_cpu_supports("avx512bf16")) {
+    // Intel's cores take longer for that instruction than for two float32 products.
+    const bool quicker = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+    if (dtype == DType::kBFloat16 && named == Isa::avx512 && quicker) {
       return loops<Isa::avx512_bf16, T>();
     }
   }
@@ -50,7 +52,7 @@ template <typename T>
 Call<T> prepare(const Problem& problem, Plan plan, const Loops<T>& loops, int threads,
                 Arena& arena) {
   const int embed = problem.embed, width = round_up(embed, loops.lanes);
-  const int units = group_units(problem, loops.bfloat16_products, threads);
+  const int units = group_units(problem, threads);
   const T* weight = padded<T>(problem.weight, problem.hidden, embed, width, arena);
   BFloat16* narrow_weight = nullptr;
   if (loops.bfloat16_products) {
@@ -65,6 +67,7 @@ Call<T> prepare(const Problem& problem, Plan plan, const Loops<T>& loops, int th
                            units ? kBucketBlockItems : block_items(problem),
                            units ? ceil_div(problem.hidden, units) : 0,
                            units,
+                           has_coarse_tables(problem),
                            padded<T>(problem.input_aware, problem.pairs, embed, width, arena),
                            padded<T>(problem.output_aware, problem.pairs, embed, width, arena),
                            weight,

@@ -10,7 +10,7 @@
 namespace iofm::cpu {
 
 // CMakeLists.txt compiles the loops with one of these names as IOFM_ISA.
-// The last is no choice of its own: avx512 turns to it for bfloat16, where the CPU has it.
+// The last is no choice of its own: avx512 turns to it for bfloat16, where that is quicker.
 enum class Isa { baseline, avx2, avx512, avx512_bf16 };
 
 // Those that this machine has, best first.

@@ -39,20 +39,24 @@ inline int group_slots(const Problem& problem, int tile_samples) {
   return std::min(problem.pairs * tile_samples, kPack * (tile_samples + 64));  // at most
 }
 
+inline bool has_coarse_tables(const Problem& problem) {
+  return problem.dtype == DType::kBFloat16 && problem.embed >= kCoarseColumns;
+}
+
 // Enough items for backward's tables of W to pay, or as many as the first-level cache holds.
 inline int block_items(const Problem& problem) {
-  const int for_each_unit = problem.dtype == DType::kBFloat16 ? 4 : 2;  // whose tables cost more
+  const int for_each_unit = has_coarse_tables(problem) ? 4 : 2;  // which cost more
   const int items = std::max(for_each_unit * problem.hidden, 4096 / problem.embed);
   return round_up(std::clamp(items, 64, 512), kChunkRows);
 }
 
 // The hidden units in each group of backward's buckets, or 0 where the tables of bit_product.h cost
 // less. Larger groups take fewer visits for each item, and longer to set up and to empty.
-inline int group_units(const Problem& problem, bool bfloat16_products, int threads) {
+inline int group_units(const Problem& problem, int threads) {
   constexpr int kMostHidden = 64, kMostNumbers = 1 << 18;  // more would miss the second-level cache
   const double items = double(problem.batch) * problem.pairs / threads;
   int best = 0;
-  const double unit_cycles = bfloat16_products && problem.embed >= kCoarseColumns ? 0.25 : 0.5;
+  const double unit_cycles = has_coarse_tables(problem) ? 0.35 : 0.5;
   double least = items * (8 + unit_cycles * problem.hidden) + 8 * problem.hidden;
   for (int units = 1; units <= kMostGroupUnits && problem.hidden <= kMostHidden; ++units) {
     const int groups = ceil_div(problem.hidden, units);

@@ -59,6 +59,7 @@ struct Network {
   int padded_hidden;        // t in whole packs
   int block_items;          // backward takes at most this many items at a time
   int groups, group_units;  // of the buckets; 0 for none
+  bool coarse_tables;       // see bit_product.h
   const T* input_aware;
   const T* output_aware;
   const T* weight;

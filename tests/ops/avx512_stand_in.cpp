@@ -20,6 +20,7 @@
 #define IOFM_ISA avx512
 #endif
 #define __builtin_cpu_supports(feature) true
+#define __builtin_cpu_is(maker) true
 #define EACH(count) for (int i = 0; i < count; ++i)
 
 typedef float __m512 __attribute__((vector_size(64)));

@@ -9,6 +9,7 @@ import pytest
 import torch
 from emulation import CSRC, FLAGS, cached, needs_emulator
 from matrix import CASES, Target, assert_accurate, inputs_on
+from test_cpu_kernel import COARSE
 from test_model_kernels import assert_every_width
 
 from iofm_ext.ops import cpu, native
@@ -22,10 +23,7 @@ CPU = Target("cpu")
 DENSE = {name: case for name, case in CASES.items() if not case.table_rows} | {
     "panel": Case(64, 6, 16, 16),
     "odd-panel": Case(45, 4, 11, 13, absent=0.02, dropout=0.3),
-    # From 64 columns on, backward's tables hold 16-bit integers.
-    "coarse": Case(40, 4, 64, 72),
-    "coarse-small": Case(20, 4, 128, 70, std=0.01),
-    "coarse-common-mean": Case(20, 4, 70, 66, mean=1.0, std=0.1, absent=0.2),
+    **COARSE,
 }
 
 
@@ -69,9 +67,10 @@ def test_the_models_sums(route, name, slots, dtype):
     assert_every_width(name, dtype, slots)
 
 
+@pytest.mark.parametrize("products", [True, False], ids=["amd", "intel"])
 @pytest.mark.parametrize("name", DENSE)
-def test_bfloat16_outputs_and_gradients(route, name):
-    route(bfloat16=True)
+def test_bfloat16_outputs_and_gradients(route, name, products):
+    route(bfloat16=products)
     assert_accurate(CPU, DENSE[name], torch.bfloat16)
 
 

@@ -87,6 +87,19 @@ def test_a_batch_too_large_to_keep_every_pair_score(table_rows, dropout):
     torch.testing.assert_close(*(evaluate(case, inputs, name) for name in ("cpu", "reference")))
 
 
+# From 64 columns on, backward's tables hold 16-bit integers.
+COARSE = {
+    "coarse": Case(40, 4, 64, 72),
+    "coarse-small": Case(20, 4, 128, 70, std=0.01),
+    "coarse-common-mean": Case(20, 4, 70, 66, mean=1.0, std=0.1, absent=0.2),
+}
+
+
+@pytest.mark.parametrize("name", COARSE)
+def test_wide_rows_in_bfloat16(target, name):
+    assert_accurate(target, COARSE[name], torch.bfloat16)
+
+
 # Nearly every slot is live, so these go as panels; the last two pad their batch.
 PANELS = [
     Case(64, 6, 16, 16),
