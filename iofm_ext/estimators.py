@@ -208,11 +208,11 @@ class Estimator(_Parameters, BaseEstimator):
         equal = frame.columns_equal_to(as_series(y := _vector(y), "the labels"))
         if isinstance(own := getattr(y, "name", None), str) and own in equal:
             return frame, own
-        for name in equal:
-            varied = len(y) - max(Counter(np.asarray(y)).values(), default=0) >= _NO_CHANCE
-            if varied and name not in (self.get_params()["columns"] or ()):
+        leaks = [name for name in equal if name not in (self.get_params()["columns"] or ())]
+        if leaks and len(y) - max(Counter(np.asarray(y)).values(), default=0) >= _NO_CHANCE:
+            for name in leaks:
                 warnings.warn(f"column {name!r} holds the labels, so it is not used", stacklevel=4)
-                frame.hide(name)
+                frame = frame.without(name)
         return frame, y
 
     def _options(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from iofm_ext.data.encode.table import TableFeatures, stated_kinds
 from iofm_ext.data.encode.targets import Targets, group_codes
 from iofm_ext.data.encoder import Encoder
 from iofm_ext.data.fitting import growing_copy, new_columns, warn_of_unused
-from iofm_ext.data.read.blocks import Block, Column
+from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.read.opening import open_source
 from iofm_ext.data.read.source import Request, Source
 from iofm_ext.data.rows import ABSENT, Rows
@@ -223,7 +223,7 @@ def _item_rows(encoder: Encoder, described: list[Block], known: Catalogue | None
             column, row = block.columns[encoder.columns[ITEM]], int(again.argmax())
             raise ValueError(
                 f"{block.place.of(row)}, column {column.name!r}: the item "
-                f"{cells_by_row(column)[row]!r} is listed twice"
+                f"{column.cells_by_row()[row]!r} is listed twice"
             )
         listed[found] = True
         parts += own
@@ -251,12 +251,6 @@ def as_integers(ids: Sequence[Any]) -> np.ndarray:
         with suppress(OverflowError):
             return np.array(numbers, kind)
     return np.array(numbers, object)
-
-
-def cells_by_row(column: Column) -> list[Any]:
-    """As they were given."""
-    cells = column.cells
-    return list(cells) if column.codes is None else [cells[code] for code in column.codes.tolist()]
 
 
 def _are_integers(encoder: Encoder, blocks: Iterable[Block]) -> bool:

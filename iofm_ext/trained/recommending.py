@@ -14,7 +14,7 @@ from torch import Tensor
 
 from iofm_ext.data import Rows, UnknownTally, open_source
 from iofm_ext.data.catalogue import ITEM, USER
-from iofm_ext.data.log import as_integers, cells_by_row, item_names, read_wanted
+from iofm_ext.data.log import as_integers, item_names, read_wanted
 from iofm_ext.data.read.blocks import Block
 from iofm_ext.data.rows import ABSENT
 from iofm_ext.models import Terms
@@ -71,7 +71,7 @@ class RecommendingPredictor(Predictor):
         top, shortlist = SIZE.check("top", top), SIZE.check("shortlist", shortlist)
         barred = None if allowed is None else self._barred(allowed)
         for block in self._blocks(users, "user"):
-            given, start = np.array(cells_by_row(block.roles["user"]), object), 0
+            given, start = np.array(block.roles["user"].cells_by_row(), object), 0
             for rows in self.encoder.encode_block(block):
                 if tally is not None:
                     tally.add(rows)

@@ -46,6 +46,10 @@ class Column:
         """`values` as Python's own objects."""
         return self.values.tolist() if isinstance(self.values, np.ndarray) else self.values
 
+    def cells_by_row(self) -> list[Any]:
+        cells = self.cells
+        return list(cells) if self.codes is None else [cells[code] for code in self.codes.tolist()]
+
     def per_row(self, per_value: np.ndarray) -> np.ndarray:
         return per_value if self.codes is None else per_value.take(self.codes, axis=0)
 

@@ -3,6 +3,7 @@
 No library is imported for this: an object of one is recognised by its module's name.
 """
 
+import copy
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from iofm_ext.data.limits import MAX_INDEX, MAX_ROW_FEATURES
-from iofm_ext.data.read.blocks import FEW_ROWS, Block, Cells, Entries, Place, factorised
+from iofm_ext.data.read.blocks import FEW_ROWS, Block, Cells, Column, Entries, Place, factorised
 from iofm_ext.data.read.source import Batch, Header, Request, Source, positional_names
 from iofm_ext.data.settings import Reading
 
@@ -147,8 +148,7 @@ def _name_of(name: Any) -> str:
 
 
 def _first_cells(series: Any, rows: int) -> list[Any]:
-    values, codes = cells_of(series, 0, rows)
-    return list(values) if codes is None else [values[code] for code in codes.tolist()]
+    return Column("", *cells_of(series, 0, rows), Place(_ORIGIN)).cells_by_row()
 
 
 class Frame(Source):
@@ -159,11 +159,11 @@ class Frame(Source):
     def estimate_rows(self) -> int:
         return self._table.size
 
-    def hide(self, name: str) -> None:
-        """Nothing reads a column without a name."""
-        self._table.names = [
-            "" if _name_of(own) == name else own for own in self._table.names or ()
-        ]
+    def without(self, name: str) -> "Frame":
+        """Nothing reads a column that has no name."""
+        frame, names = copy.copy(self), self._table.names or ()
+        frame._table = replace(self._table, names=["" if _name_of(n) == name else n for n in names])
+        return frame
 
     def columns_equal_to(self, series: Any) -> list[str]:
         table = self._table
