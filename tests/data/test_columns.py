@@ -353,3 +353,11 @@ def test_dates_with_a_gap_in_an_arrow_backed_frame():
     encoder, rows = fitted(open_source({"at": days}, np.arange(51) % 2))
     backed = pd.DataFrame({"at": days.dt.date.astype(pd.ArrowDtype(pa.date32()))})
     assert torch.equal(encoder.encode(backed).ids, rows.ids)
+
+
+@pytest.mark.parametrize("missing", ["", " ", "NA", " NA"])
+def test_spaces_and_words_change_no_other_number(missing):
+    plain = [f"{n * 0.37 - 5:.2f}" for n in range(200)]
+    encoder = one_column(plain, columns={"x": "bins"})[0]
+    spaced = [*(f" {cell} " for cell in plain), "1e1", missing]
+    assert ids(encoder, spaced) == [*ids(encoder, plain), *ids(encoder, ["10", None])]

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/pages.h"
+
 namespace iofm::entries {
 
 constexpr int64_t kNoKey = -1;
@@ -19,7 +21,11 @@ class KeyTable {
     while (4 * (size_ + count) > size_t(3) << bits) ++bits;
     if (bits == bits_) return;
     bits_ = bits;
-    for (const Record& record : std::exchange(records_, std::vector<Record>(size_t(1) << bits))) {
+    std::vector<Record> larger;
+    larger.reserve(size_t(1) << bits);
+    cpu::prefer_huge_pages(larger.data(), sizeof(Record) << bits);
+    larger.resize(size_t(1) << bits);
+    for (const Record& record : std::exchange(records_, std::move(larger))) {
       if (record.key != kNoKey) records_[place(record.key)] = record;
     }
   }

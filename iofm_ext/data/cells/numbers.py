@@ -2,13 +2,12 @@
 
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from iofm_ext.data.cells.text import FEW_CELLS, Text, made_of, text_of
+from iofm_ext.data.cells.text import FEW_CELLS, Text, text_of
 from iofm_ext.data.read.blocks import Column
 from iofm_ext.data.spelling import (
     AMBIGUOUS,
@@ -55,23 +54,27 @@ class Number(Text):
         Unless `exact`, fractions are rounded so that a float32 column matches its text.
         """
         values, decimal = column.values, self.mark(column)
-        numbers = None
+        if len(values) <= FEW_CELLS and not isinstance(values, np.ndarray):
+            return np.array([self._number(column, n, exact) for n in range(len(values))])
         if isinstance(values, np.ndarray) and values.ndim == 1:
             numbers = values.astype(np.float64)
-        elif len(values) > FEW_CELLS and made_of(values, _DIGITS + b"." * (decimal == ".")):  # type: ignore[arg-type]
-            with suppress(ValueError):
-                numbers = np.array([float(text or "nan") for text in values])
-        if numbers is not None and not np.isinf(numbers).any():
-            return numbers if exact else rounded(numbers)
-        read = meaning if exact else normalised
-        keys = [read(cell, decimal) for cell in values]
-        for position, cell in enumerate(values):
-            if keys[position] in INFINITIES:
-                raise column.error(position, "is infinite")
-            marked = isinstance(cell, str) and ("." in cell or "," in cell)
-            if marked and (problem := self._misfit(cell.strip(), keys[position], column)):
-                raise column.error(position, problem)
-        return np.array([math.nan if isinstance(key, str) else key for key in keys], np.float64)
+        else:
+            letters = f" {_DIGITS.decode()}{'.' * (decimal == '.')}"
+            numbers = np.array([_plain_number(cell, letters) for cell in values])
+        numbers = numbers if exact else rounded(numbers)
+        for position in np.flatnonzero(np.isinf(numbers)).tolist():
+            numbers[position] = self._number(column, position, exact)
+        return numbers
+
+    def _number(self, column: Column, position: int, exact: bool) -> float:
+        cell = column.values[position]
+        key = (meaning if exact else normalised)(cell, self.mark(column))
+        if key in INFINITIES:
+            raise column.error(position, "is infinite")
+        marked = isinstance(cell, str) and ("." in cell or "," in cell)
+        if marked and (problem := self._misfit(cell.strip(), key, column)):
+            raise column.error(position, problem)
+        return math.nan if isinstance(key, str) else float(key)
 
     def required(
         self, column: Column, allow_missing: bool = False, exact: bool = True
@@ -99,6 +102,14 @@ class Number(Text):
         elif self.whole and separator not in (None, ",") and may_be_thousands(text):
             return "may have a decimal point or a thousands point: set decimal to '.' or ','"
         return None
+
+
+def _plain_number(cell: Any, letters: str) -> float:
+    """Infinity for a cell that needs a closer look."""
+    try:
+        return math.inf if cell.strip(letters) else float(cell)
+    except (AttributeError, TypeError, ValueError):
+        return math.inf
 
 
 def may_be_thousands(text: str) -> bool:
