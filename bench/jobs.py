@@ -29,7 +29,7 @@ from sklearn.metrics import roc_auc_score
 PROCESS = Path(__file__).with_name("job_process.py")
 TEST_ROWS = 100_000
 XLEARN_EPOCHS = (3, 5, 8)  # tried in the race until its test AUC falls
-OUR_EPOCHS = (1, 2, 3, 4)  # tried until ours passes the best of those
+OUR_EPOCHS = (0.5, 0.6, 0.75, 1, 2, 4)  # tried until ours passes the best of those
 
 
 @dataclass(frozen=True)

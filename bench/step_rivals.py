@@ -13,7 +13,8 @@ from iofm_ext import models
 from iofm_ext.ops.problem import pair_count
 from iofm_ext.training import TrainSettings
 from iofm_ext.training.batches import Batch
-from iofm_ext.training.step import Step, build_optimizer
+from iofm_ext.training.optimizing import build_optimizer
+from iofm_ext.training.step import Step
 
 RANK = 16
 TABLE_DECAY = 1e-4

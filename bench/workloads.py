@@ -17,7 +17,8 @@ from iofm_ext.models import Model
 from iofm_ext.training import TrainSettings
 from iofm_ext.training.batches import Batch
 from iofm_ext.training.loop import _use_sparse
-from iofm_ext.training.step import Step, build_optimizer
+from iofm_ext.training.optimizing import build_optimizer
+from iofm_ext.training.step import Step
 
 
 class DataSet(NamedTuple):

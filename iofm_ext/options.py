@@ -245,6 +245,9 @@ class TrainSettings(Section):
     batch_size: int | None = option(None, SIZE, "rows in a step, over all processes", by_data=True)
     optimizer: str = option("adam", one_of(*LEARNING_RATES), "the update rule")
     learning_rate: float | None = option(None, POSITIVE, "the first learning rate", by_data=True)
+    aware_rate: float = option(
+        1.0, POSITIVE, "multiplies the learning rate of I and O", by_data=True
+    )
     initial_accumulator: float = option(0.0, STRENGTH, "Adagrad's first sum of squares")
     label_smoothing: float = option(
         0.0,
@@ -262,7 +265,9 @@ class TrainSettings(Section):
     weight_decay: float = option(0.0, STRENGTH, "L2 on weight matrices but tables", by_data=True)
     table_decay: float = option(0.0, STRENGTH, "L2 on every row of the tables", by_data=True)
     monitor: str | None = option(None, TEXT, "the validation metric that picks the best weights")
-    checks_per_epoch: int | None = option(None, SIZE, "validations in an epoch; else up to 8")
+    checks_per_epoch: int | None = option(
+        None, SIZE, "validations in an epoch, up to 8 unless given", by_data=True
+    )
     patience: float = option(
         3.0, STRENGTH, "epochs without gain that end the run; 0 is never", by_data=True
     )

@@ -92,7 +92,7 @@ def decide(
     suggested = (
         defaults.for_training_further(draft.model, size, continue_from)
         if continue_from
-        else defaults.for_training(draft.model, size, chosen.get("epochs"))
+        else defaults.for_training(draft.model, size, chosen)
     )
     suggested |= checkpoints.defaults("")
     plan = replace(draft, **{k: v for k, v in suggested.items() if k not in chosen})
@@ -177,7 +177,7 @@ def _fm_plan(
     own = plan.pretrain if isinstance(plan.pretrain, dict) else {}
     given = layered(within(chosen, TrainSettings), within(own, ModelOptions, TrainSettings))
     options = layered(
-        defaults.for_training("fm", size, given.get("epochs")) | checkpoints.defaults("-fm"),
+        defaults.for_training("fm", size, given) | checkpoints.defaults("-fm"),
         given,
         {"model": "fm", "task": plan.task, "embed_dim": plan.embed_dim, "refit": plan.refit},
     )

@@ -4,12 +4,15 @@ bench/tables.py and bench/sweep.py measure the outcome.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from iofm_ext import models
 from iofm_ext.job.plan import Plan
 from iofm_ext.job.result import TrainedModel
+from iofm_ext.models.aware import MAX_OUTPUT_GAIN
+from iofm_ext.ops.problem import pair_count
 
 CACHE_ABOVE_ROWS = 1_500_000
 _REFIT_UP_TO_ROWS = 100_000  # beyond, a tenth more rows adds too little for twice the time
@@ -108,11 +111,8 @@ def crosses(plan: Plan, size: Size, continued: TrainedModel | None) -> bool:
     )
 
 
-def for_training(model: Any, size: Size, epochs: float | None = None) -> dict[str, Any]:
-    """A model passes over those of the model options that it does not take.
-
-    `epochs` are those that the user chose, if any.
-    """
+def for_training(model: Any, size: Size, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """To go with the options that are `chosen`. A model passes over those that it does not take."""
     if size.task == "recommend":
         return _for_recommending(size)
     rows, seen, deep = size.rows, size.observations, "hidden" in models.option_names(model)
@@ -122,6 +122,14 @@ def for_training(model: Any, size: Size, epochs: float | None = None) -> dict[st
         larger = min(max(2 ** int(math.log2(rows / 48)), batch_size), 16_384) / batch_size
         batch_size, learning_rate = int(larger * batch_size), learning_rate * larger**0.5
     steps = math.ceil(rows / batch_size)  # in an epoch
+    # O starts no larger than MAX_OUTPUT_GAIN, so among many pairs the telling ones must grow far.
+    # Tables that learn as fast as usual meanwhile fit noise. Short logs gain nothing from this.
+    growth = min(pair_count(size.fields) / MAX_OUTPUT_GAIN, 15)
+    many_pairs = growth > 1 and rows >= _SHORT_LOG_ROWS and "rank" in models.option_names(model)
+    aware_rate = 1.0
+    if many_pairs:
+        learning_rate = min(learning_rate, max(0.01 / growth**0.5, 0.003))
+        aware_rate = min(max(0.01 * growth / chosen.get("learning_rate", learning_rate), 1), 100)
     roomy = seen >= 20_000 and size.fields <= 16 and size.features <= 1_000_000
     width = 32 if roomy else 16
     # Many fields on few rows overfit most, and there some fields can stand in for others.
@@ -139,15 +147,18 @@ def for_training(model: Any, size: Size, epochs: float | None = None) -> dict[st
         "refit": rows <= _REFIT_UP_TO_ROWS or size.apart,
         "pretrain": model == "fnn",
         "embed_dim": 8 if model == "ffm" else width,
-        "attention_dim": width,
+        "attention_dim": 8 if many_pairs and not roomy else width,
         "field_dropout": 0.1 if crowded else 0.0,
         "batch_size": batch_size,
         "learning_rate": learning_rate,
+        "aware_rate": aware_rate,
         "table_decay": 30 / max(seen, 300) if size.task == "regression" else decay,
         # On so few rows, I and O would otherwise grow to undo the tables' decay.
         "weight_decay": 0.01 if tiny else 0.0,
         # Over much of a short run, the average would lag behind weights that still improve.
-        "average_epochs": min(1.0, 500 / steps, (epochs or math.inf) / 5),
+        "average_epochs": min(1.0, 500 / steps, chosen.get("epochs", math.inf) / 5),
+        # Scoring so many pairs costs half as much as training on them.
+        "checks_per_epoch": min(max(math.ceil(steps / 250), 2), 8) if many_pairs else None,
         "patience": min(max(250 / steps, 1 if rows > _BIG_LOG_ROWS else 2), 25),
         "epochs": most_epochs if size.validated else max(4, min(300 // steps, 100)),
     }
@@ -181,7 +192,7 @@ def _for_recommending(size: Size) -> dict[str, Any]:
 def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dict[str, Any]:
     """The decay pulls towards the earlier weights, and follows that of all the rows at once."""
     total = size.observations + continued.observations
-    at_once = for_training(model, replace(size, observations=total))
+    at_once = for_training(model, replace(size, observations=total), {})
     steps = math.ceil(size.rows / at_once["batch_size"])
     # Where early stopping has few rows or none, only a firm pull keeps pairs from fitting noise.
     # Held-out groups do not show how the known groups' pairs fare either.
@@ -194,6 +205,7 @@ def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dic
         "earlier_weight": earlier_weight,
         "weight_decay": 0.0,
         "learning_rate": rate * at_once["learning_rate"],
+        "aware_rate": 1.0,
         "average_epochs": max(at_once["average_epochs"], 32 / steps),
         "patience": min(at_once["patience"], max(100 / steps, 2)),
         "epochs": at_once["epochs"] if size.validated else max(2, min(100 // steps, 12)),

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from iofm_ext.models import Model
 from iofm_ext.training.evidence import Evidence
+from iofm_ext.training.optimizing import optimizer_for, paces
 from iofm_ext.training.settings import TrainSettings
-from iofm_ext.training.step import optimizer_for
 
 _LINEAR_PRIOR = 0.3  # or the embeddings would take up what the linear weights are kept from
 
@@ -51,7 +51,7 @@ class Anchored:
         sparse = {table.weight for table in model.tables() if table.sparse}
         linear = {table.weight for table in model.tables() if table.embedding_dim == 1}
         self._anchors: list[_Anchor] = []
-        groups = []
+        groups, pace = [], paces(model, settings)
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 decay = settings.table_decay * (_LINEAR_PRIOR if weight in linear else 1)
@@ -59,11 +59,11 @@ class Anchored:
                 reach = reach.view(weight.shape[:1] + (1,) * (weight.dim() - 1))
                 shift = torch.zeros_like(weight)
                 self._anchors.append(_Anchor(weight, weight.detach().clone(), reach, shift))
-                groups.append({"params": [shift], "weight_decay": decay})
+                groups.append({"params": [shift], "weight_decay": decay, "pace": pace[weight]})
         self._by_row = [anchor for anchor in self._anchors if anchor.weight in sparse]
         self._whole = [anchor for anchor in self._anchors if anchor.weight not in sparse]
         self._optimizer = optimizer_for(groups, settings)
-        self.set_lr = self._optimizer.set_lr
+        self.set_lr, self.param_groups = self._optimizer.set_lr, self._optimizer.param_groups
 
     def catch_up(self, rows: Tensor | None = None) -> None:
         self._optimizer.catch_up(rows)

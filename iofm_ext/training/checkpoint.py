@@ -15,6 +15,9 @@ _KIND = "checkpoint"
 _SECONDS_BETWEEN = 30.0
 _WORK_PER_WRITE = 20  # Writing takes at most one part in this many of a run's time.
 
+# The settings that decide the result. The device is not among them: a run may move.
+DECIDING = [name for name in declared_in(TrainSettings) if name not in ("device", "cuda_graph")]
+
 Sections = Mapping[str, Mapping[str, Tensor]]
 
 
@@ -26,6 +29,9 @@ def origin(path: Path) -> tuple[dict[str, Any], int]:
 
 def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors, document = storage.load(path, _KIND, storage.FORMAT)
+    # An option that is newer than the file had its default then.
+    saved = document["identity"]
+    saved |= {name: getattr(TrainSettings, name) for name in DECIDING if name not in saved}
     return tensors, {"first_format": storage.version_of(path, _KIND)} | document
 
 
@@ -86,9 +92,6 @@ class Checkpoint:
         return sections, document["progress"]
 
     def _check_identity(self, saved: dict[str, Any]) -> None:
-        # An option that is newer than the file had its default then.
-        known = declared_in(TrainSettings).keys() & self._identity.keys()
-        saved = saved | {name: getattr(TrainSettings, name) for name in known - saved.keys()}
         if saved.get("task") in MONITORS and not saved.get("monitor"):  # as format 1 has it
             saved["monitor"] = MONITORS[saved["task"]][0]
         changes = [

@@ -11,9 +11,8 @@ import torch
 
 from iofm_ext.models import Model
 from iofm_ext.models.tables import check_fits
-from iofm_ext.options import declared_in
 from iofm_ext.training import distributed
-from iofm_ext.training.checkpoint import Checkpoint
+from iofm_ext.training.checkpoint import DECIDING, Checkpoint
 from iofm_ext.training.history import Check, History
 from iofm_ext.training.objective import Objective
 from iofm_ext.training.progress import Progress
@@ -134,11 +133,10 @@ def _asks_to_stop(on_check: OnCheck | None, check: Check) -> bool:
 
 
 def _describe(model: Model, settings: TrainSettings) -> dict[str, Any]:
-    """All but the data that decides the result. The device is left out: a run may move."""
+    """All but the data that decides the result."""
     options = dict(model.config())
     options["field_dims"] = f"{zlib.crc32(str(list(model.field_dims)).encode()):08x}"
-    names = [name for name in declared_in(TrainSettings) if name not in ("device", "cuda_graph")]
-    chosen = {name: getattr(settings, name) for name in names}
+    chosen = {name: getattr(settings, name) for name in DECIDING}
     chosen["monitor"] = settings.monitored
     return {
         "model": type(model).__name__,

@@ -7,11 +7,12 @@ from iofm_ext.optim import Adagrad, Adam
 from iofm_ext.training.anchoring import Anchored
 from iofm_ext.training.batches import Batch, Feed
 from iofm_ext.training.evidence import Evidence
+from iofm_ext.training.optimizing import build_optimizer
 from iofm_ext.training.scoring import Validation
 from iofm_ext.training.settings import TrainSettings, choose_device
 from iofm_ext.training.softmax import SampledSoftmax
 from iofm_ext.training.sources import Source, checksum_of, survey
-from iofm_ext.training.step import Step, Updater, build_optimizer
+from iofm_ext.training.step import Step, Updater
 from iofm_ext.training.top_metrics import TopValidation
 
 

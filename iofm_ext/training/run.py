@@ -38,6 +38,7 @@ class Run:
         self._check_steps = self._plan_checks(objective.feed, sweep_steps)
 
         self._optimizer = objective.optimizer()
+        self._paces = [group["pace"] for group in self._optimizer.param_groups]
         self._step = objective.step(self._optimizer)
         self._take_step: Callable[[Batch], None] = self._step
         if settings.cuda_graph and self._device.type == "cuda" and distributed.world_size() == 1:
@@ -102,7 +103,7 @@ class Run:
         self._best = dict(sections["best"])
         if self.history.stopped is not None:
             return
-        self._learning_rate, self._cut_at = progress["learning_rate"], progress["cut_at"]
+        self._cut_at = progress["cut_at"]
         self._loss_since_check = progress["loss_since_check"]
         self._began -= progress["seconds"]
         self._model.load_state_dict(sections["model"])
@@ -110,7 +111,7 @@ class Run:
             self._average.sampled_at = progress["averaged_at"]
             for name, tensor in self._average.tensors.items():
                 tensor.copy_(sections["average"][name])
-        self._optimizer.set_lr(self._learning_rate)
+        self._set_rate(progress["learning_rate"])
         state = {
             int(section.removeprefix("optimizer.")): named
             for section, named in sections.items()
@@ -176,8 +177,11 @@ class Run:
         ):
             self._cut_at = self.step
             floor = min(settings.min_learning_rate, self._learning_rate)
-            self._learning_rate = max(self._learning_rate * settings.plateau_factor, floor)
-            self._optimizer.set_lr(self._learning_rate)
+            self._set_rate(max(self._learning_rate * settings.plateau_factor, floor))
+
+    def _set_rate(self, rate: float) -> None:
+        self._learning_rate = rate
+        self._optimizer.set_lr([rate * pace for pace in self._paces])
 
 
 def _is_finite(tensor: Tensor) -> bool:

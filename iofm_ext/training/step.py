@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from iofm_ext.models import Model
 from iofm_ext.ops.backends import fuses_on_gpu
-from iofm_ext.optim import Adagrad, Adam
 from iofm_ext.training import distributed
 from iofm_ext.training.batches import Batch
 from iofm_ext.training.settings import TrainSettings
@@ -38,26 +37,6 @@ def summed_loss(squared: bool, scores: Tensor, labels: Tensor, weights: Tensor |
         errors = scores - labels
         return torch.dot(errors, errors if weights is None else errors * weights) / 2
     return F.binary_cross_entropy_with_logits(scores, labels, weights, reduction="sum")
-
-
-def build_optimizer(model: Model, settings: TrainSettings) -> Adagrad | Adam:
-    """Tables and weight matrices each get their decay; biases and other vectors get none."""
-    tables = {table.weight for table in model.tables()}
-    by_decay: dict[float, list[nn.Parameter]] = {}
-    for parameter in model.parameters():
-        decay = settings.weight_decay if parameter.dim() > 1 else 0.0
-        if parameter.requires_grad:
-            decay = settings.table_decay if parameter in tables else decay
-            by_decay.setdefault(decay, []).append(parameter)
-    groups = [{"params": params, "weight_decay": decay} for decay, params in by_decay.items()]
-    return optimizer_for(groups, settings)
-
-
-def optimizer_for(groups: list[dict[str, Any]], settings: TrainSettings) -> Adagrad | Adam:
-    rate = settings.first_learning_rate
-    if settings.optimizer == "adam":
-        return Adam(groups, rate)
-    return Adagrad(groups, rate, initial_accumulator_value=settings.initial_accumulator)
 
 
 class Step:

@@ -20,6 +20,7 @@ from scipy.special import logit
 import iofm_ext
 from iofm_ext import Classifier, Regressor, job
 from iofm_ext.cli.arguments import build_parser
+from iofm_ext.job.resuming import Checkpoints
 from iofm_ext.options import OPTIONS
 from iofm_ext.trained import model_file
 from iofm_ext.training import storage
@@ -130,6 +131,22 @@ def test_a_checkpoint_of_format_one_resumes_or_is_left(tmp_path):
     expected = pd.read_csv(OLD / "scores.csv")["interrupted"].to_numpy()
     # The weights are the same, and the bias is then set by the rate of positives.
     assert np.ptp(logit(predict(tmp_path / "m", OLD / "rows.csv")[:12]) - logit(expected)) < 1e-3
+
+
+def test_an_option_that_is_newer_than_a_checkpoint_does_not_follow_the_data():
+    assert Checkpoints.at(OLD / "kinds.checkpoint", resume=True).defaults("")["aware_rate"] == 1
+
+
+def test_the_telling_pair_among_many_is_found_in_one_epoch():
+    rng = np.random.default_rng(0)
+    ids = rng.integers(40, size=(70_000, 30))
+    clicks = rng.logistic(size=len(ids)) < (ids[:, :2] % 2 * 2 - 1).prod(1)
+    rows = pd.DataFrame(ids.astype(str)).add_prefix("f").radd("id")
+    ours, plain = (
+        Classifier(epochs=1, crosses=False, refit=False, **options).fit(rows, clicks)
+        for options in ({}, {"aware_rate": 1})
+    )
+    assert ours.history_.final["auc"] > 0.7 > plain.history_.final["auc"]
 
 
 def test_a_checkpoint_of_format_one_resumes_with_its_own_encoding(tmp_path):

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,8 @@ from iofm_ext.data.rows import Rows
 from iofm_ext.models import FM
 from iofm_ext.training import History, TrainSettings, fit, metrics, predict_scores
 from iofm_ext.training.averaging import WeightAverage
+from iofm_ext.training.objective import Objective
+from iofm_ext.training.run import Run
 
 TASKS = ["binary", "regression", "ranking"]
 
@@ -262,3 +265,19 @@ def test_ranking_without_a_single_pair_is_refused():
 def test_bad_settings_are_named(bad):
     with pytest.raises((ValueError, TypeError), match=next(iter(bad))):
         TrainSettings(**bad)
+
+
+@pytest.mark.parametrize("cuts", [0, 1])
+def test_aware_rate_multiplies_the_steps_of_i_and_o_alone(cuts):
+    model = new_model("iofm")
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    objective = Objective(model, planted_rows(64), None, quick(aware_rate=7))
+    run = Run(objective, sweep_steps=1)
+    if cuts:
+        sections, progress = run.state()
+        run.load(sections, progress | {"learning_rate": 0.025})
+    with closing(objective.feed.batches()) as batches:
+        run.run_leg(batches)
+    for name, weight in model.named_parameters():  # Adam's first step is as long as its rate
+        rate = 0.05 / 2**cuts * (7 if ".aware." in name else 1)
+        assert (weight - before[name]).abs().max().item() == pytest.approx(rate, rel=0.1), name

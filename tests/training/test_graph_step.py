@@ -12,7 +12,8 @@ from planted import assert_same_weights, new_model, planted_rows, quick
 from iofm_ext.ops.verify import Case, evaluate
 from iofm_ext.training import fit
 from iofm_ext.training.batches import Batch
-from iofm_ext.training.step import GraphedStep, Step, build_optimizer
+from iofm_ext.training.optimizing import build_optimizer
+from iofm_ext.training.step import GraphedStep, Step
 
 
 def step_and_batch(model, settings, device):

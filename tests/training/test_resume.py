@@ -12,7 +12,7 @@ from processes import run_alone
 from iofm_ext.training import checkpoint, fit, predict_scores, storage
 from iofm_ext.training.step import Step
 
-# Everything that has state: lazy decay, an average, rate cuts and unknown ids.
+# Everything that has state: lazy decay, an average, rate cuts at two paces, and unknown ids.
 STATEFUL = quick(
     epochs=6,
     batch_size=16,
@@ -20,6 +20,7 @@ STATEFUL = quick(
     sparse=True,
     table_decay=0.001,
     average_epochs=0.5,
+    aware_rate=3,
     plateau_factor=0.5,
     plateau_patience=0.2,
     unknown_rate=0.02,
