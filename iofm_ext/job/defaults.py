@@ -125,7 +125,9 @@ def for_training(model: Any, size: Size, chosen: Mapping[str, Any]) -> dict[str,
     # O starts no larger than MAX_OUTPUT_GAIN, so among many pairs the telling ones must grow far.
     # Tables that learn as fast as usual meanwhile fit noise. Short logs gain nothing from this.
     growth = min(pair_count(size.fields) / MAX_OUTPUT_GAIN, 15)
-    many_pairs = growth > 1 and rows >= _SHORT_LOG_ROWS and "rank" in models.option_names(model)
+    has_pair_factors = {"attention_dim", "rank"} <= set(models.option_names(model))
+    may_hurry = has_pair_factors and chosen.get("aware_rate") != 1
+    many_pairs = may_hurry and growth > 1 and rows >= _SHORT_LOG_ROWS
     aware_rate = 1.0
     if many_pairs:
         learning_rate = min(learning_rate, max(0.01 / growth**0.5, 0.003))
@@ -192,7 +194,7 @@ def _for_recommending(size: Size) -> dict[str, Any]:
 def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dict[str, Any]:
     """The decay pulls towards the earlier weights, and follows that of all the rows at once."""
     total = size.observations + continued.observations
-    at_once = for_training(model, replace(size, observations=total), {})
+    at_once = for_training(model, replace(size, observations=total), {"aware_rate": 1})
     steps = math.ceil(size.rows / at_once["batch_size"])
     # Where early stopping has few rows or none, only a firm pull keeps pairs from fitting noise.
     # Held-out groups do not show how the known groups' pairs fare either.
@@ -205,7 +207,6 @@ def for_training_further(model: Any, size: Size, continued: TrainedModel) -> dic
         "earlier_weight": earlier_weight,
         "weight_decay": 0.0,
         "learning_rate": rate * at_once["learning_rate"],
-        "aware_rate": 1.0,
         "average_epochs": max(at_once["average_epochs"], 32 / steps),
         "patience": min(at_once["patience"], max(100 / steps, 2)),
         "epochs": at_once["epochs"] if size.validated else max(2, min(100 // steps, 12)),

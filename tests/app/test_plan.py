@@ -18,7 +18,7 @@ from app_support import QUICK, QUICK_FLAGS, interrupted, iofm, log, predict, ref
 from scipy.special import logit
 
 import iofm_ext
-from iofm_ext import Classifier, Regressor, job
+from iofm_ext import Classifier, Regressor, job, presets
 from iofm_ext.cli.arguments import build_parser
 from iofm_ext.job.resuming import Checkpoints
 from iofm_ext.options import OPTIONS
@@ -147,6 +147,11 @@ def test_the_telling_pair_among_many_is_found_in_one_epoch():
         for options in ({}, {"aware_rate": 1})
     )
     assert ours.history_.final["auc"] > 0.7 > plain.history_.final["auc"]
+
+
+@pytest.mark.parametrize("preset", presets.names())
+def test_a_preset_keeps_one_learning_rate(preset):
+    assert presets.load(preset, None)["aware_rate"] == 1
 
 
 def test_a_checkpoint_of_format_one_resumes_with_its_own_encoding(tmp_path):
