@@ -122,18 +122,7 @@ def for_training(model: Any, size: Size, chosen: Mapping[str, Any]) -> dict[str,
         larger = min(max(2 ** int(math.log2(rows / 48)), batch_size), 16_384) / batch_size
         batch_size, learning_rate = int(larger * batch_size), learning_rate * larger**0.5
     steps = math.ceil(rows / batch_size)  # in an epoch
-    # O starts no larger than MAX_OUTPUT_GAIN, so among many pairs the telling ones must grow far.
-    # Tables that learn as fast as usual meanwhile fit noise. Short logs gain nothing from this.
-    growth = min(pair_count(size.fields) / MAX_OUTPUT_GAIN, 15)
-    has_pair_factors = {"attention_dim", "rank"} <= set(models.option_names(model))
-    may_hurry = has_pair_factors and chosen.get("aware_rate") != 1
-    many_pairs = may_hurry and growth > 1 and rows >= _SHORT_LOG_ROWS
-    aware_rate = 1.0
-    if many_pairs:
-        learning_rate = min(learning_rate, max(0.01 / growth**0.5, 0.003))
-        aware_rate = min(max(0.01 * growth / chosen.get("learning_rate", learning_rate), 1), 100)
-    roomy = seen >= 20_000 and size.fields <= 16 and size.features <= 1_000_000
-    width = 32 if roomy else 16
+    width = 32 if _is_roomy(size) else 16
     # Many fields on few rows overfit most, and there some fields can stand in for others.
     crowded = size.fields >= 30 and seen <= 100_000 and size.task == "binary"
     decay = (0.3 if crowded else 0.13) / math.sqrt(seen)
@@ -145,24 +134,48 @@ def for_training(model: Any, size: Size, chosen: Mapping[str, Any]) -> dict[str,
     # Where the classes separate, the loss falls for ever, and early stopping never comes.
     pairs_an_epoch = rows * size.fields ** (1 if size.fieldless else 2) / 2
     most_epochs = int(min(max(_PAIRS_IN_A_RUN / pairs_an_epoch, 12), max(100, 1000 / steps)))
-    return {
+    usual = {
         "refit": rows <= _REFIT_UP_TO_ROWS or size.apart,
         "pretrain": model == "fnn",
         "embed_dim": 8 if model == "ffm" else width,
-        "attention_dim": 8 if many_pairs and not roomy else width,
+        "attention_dim": width,
         "field_dropout": 0.1 if crowded else 0.0,
         "batch_size": batch_size,
         "learning_rate": learning_rate,
-        "aware_rate": aware_rate,
+        "aware_rate": 1.0,
         "table_decay": 30 / max(seen, 300) if size.task == "regression" else decay,
         # On so few rows, I and O would otherwise grow to undo the tables' decay.
         "weight_decay": 0.01 if tiny else 0.0,
         # Over much of a short run, the average would lag behind weights that still improve.
         "average_epochs": min(1.0, 500 / steps, chosen.get("epochs", math.inf) / 5),
-        # Scoring so many pairs costs half as much as training on them.
-        "checks_per_epoch": min(max(math.ceil(steps / 250), 2), 8) if many_pairs else None,
+        "checks_per_epoch": None,
         "patience": min(max(250 / steps, 1 if rows > _BIG_LOG_ROWS else 2), 25),
         "epochs": most_epochs if size.validated else max(4, min(300 // steps, 100)),
+    }
+    if {"attention_dim", "rank"} <= set(models.option_names(model)):  # it has I and O
+        return usual | _for_many_pairs(size, steps, learning_rate, chosen)
+    return usual
+
+
+def _is_roomy(size: Size) -> bool:
+    return size.observations >= 20_000 and size.fields <= 16 and size.features <= 1_000_000
+
+
+def _for_many_pairs(
+    size: Size, steps: int, usual_rate: float, chosen: Mapping[str, Any]
+) -> dict[str, Any]:
+    """O starts no larger than MAX_OUTPUT_GAIN, so among many pairs the telling ones must grow far.
+    Tables that learn as fast as usual meanwhile fit noise. Short logs gain nothing from this."""
+    growth = min(pair_count(size.fields) / MAX_OUTPUT_GAIN, 15)
+    if growth <= 1 or size.rows < _SHORT_LOG_ROWS or chosen.get("aware_rate") == 1:
+        return {}
+    rate = min(usual_rate, max(0.01 / growth**0.5, 0.003))
+    return {
+        "learning_rate": rate,
+        "aware_rate": min(max(0.01 * growth / chosen.get("learning_rate", rate), 1), 100),
+        # Scoring so many pairs costs half as much as training on them.
+        "checks_per_epoch": min(max(math.ceil(steps / 250), 2), 8),
+        **({} if _is_roomy(size) else {"attention_dim": 8}),
     }
 
 

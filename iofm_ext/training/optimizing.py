@@ -33,9 +33,13 @@ def build_optimizer(model: Model, settings: TrainSettings) -> Adagrad | Adam:
     return optimizer_for(groups, settings)
 
 
+def group_rate(group: dict[str, Any], rate: float) -> float:
+    return rate * group["pace"]
+
+
 def optimizer_for(groups: list[dict[str, Any]], settings: TrainSettings) -> Adagrad | Adam:
     rate = settings.first_learning_rate
-    groups = [group | {"lr": rate * group["pace"]} for group in groups]
+    groups = [group | {"lr": group_rate(group, rate)} for group in groups]
     if settings.optimizer == "adam":
         return Adam(groups, rate)
     return Adagrad(groups, rate, initial_accumulator_value=settings.initial_accumulator)

@@ -17,6 +17,7 @@ from iofm_ext.training.batches import Batch, Feed
 from iofm_ext.training.checkpoint import Sections
 from iofm_ext.training.history import Check, History
 from iofm_ext.training.objective import Objective
+from iofm_ext.training.optimizing import group_rate
 from iofm_ext.training.randomness import seed_draws
 from iofm_ext.training.step import GraphedStep
 
@@ -38,7 +39,6 @@ class Run:
         self._check_steps = self._plan_checks(objective.feed, sweep_steps)
 
         self._optimizer = objective.optimizer()
-        self._paces = [group["pace"] for group in self._optimizer.param_groups]
         self._step = objective.step(self._optimizer)
         self._take_step: Callable[[Batch], None] = self._step
         if settings.cuda_graph and self._device.type == "cuda" and distributed.world_size() == 1:
@@ -181,7 +181,7 @@ class Run:
 
     def _set_rate(self, rate: float) -> None:
         self._learning_rate = rate
-        self._optimizer.set_lr([rate * pace for pace in self._paces])
+        self._optimizer.set_lr([group_rate(group, rate) for group in self._optimizer.param_groups])
 
 
 def _is_finite(tensor: Tensor) -> bool:
