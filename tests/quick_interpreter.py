@@ -1,41 +1,41 @@
-"""Speeds up Triton's interpreter without changing its results."""
+"""Speeds up Triton's interpreter without changing more than its rounding."""
 
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 
-def _prefixes(operation, inputs):
-    """The running results along the axis, from one call of the combining function a step."""
-    planes = zip(*(np.moveaxis(x.handle.data, operation.axis, 0) for x in inputs), strict=True)
-    results, running = [], None
-    for plane in planes:
-        operands = [operation.to_tensor(a, x.dtype) for a, x in zip(plane, inputs, strict=True)]
-        running = operands if running is None else operation.combine_fn.fn(*running, *operands)
-        running = running if isinstance(running, tuple | list) else [running]
-        results.append([x.handle.data.reshape(plane[0].shape) for x in running])
-    return [np.stack(each, operation.axis) for each in zip(*results, strict=True)]
-
-
 def _scan(operation, inputs):
-    found = _prefixes(operation, inputs)
-    return [operation.to_tensor(a, x.dtype) for a, x in zip(found, inputs, strict=True)]
+    """By doubling strides, so with few calls of the combining function. A card takes a tree too."""
+    axis, arrays = operation.axis, [x.handle.data for x in inputs]
+    places = np.indices(arrays[0].shape)[axis]
+
+    def tensors(arrays):
+        return [operation.to_tensor(a, x.dtype) for a, x in zip(arrays, inputs, strict=True)]
+
+    for stride in 1 << np.arange(int(places.max()).bit_length()):
+        earlier = tensors(np.roll(array, stride, axis) for array in arrays)
+        combined = operation.combine_fn.fn(*earlier, *tensors(arrays))
+        arrays = [
+            np.where(places < stride, array, x.handle.data)
+            for array, x in zip(arrays, combined, strict=True)
+        ]
+    return tensors(arrays)
 
 
-def _reduce(operation, inputs):
-    last = [-1] if operation.keep_dims else -1
-    found = [a.take(last, operation.axis) for a in _prefixes(operation, inputs)]
-    return [operation.to_tensor(a, x.dtype) for a, x in zip(found, inputs, strict=True)]
+def _sort(x):
+    return tl.tensor(interpreter.TensorHandle(np.sort(x.handle.data), x.dtype), x.type)
 
 
 @contextmanager
 def quick_calls():
     """For one launch. The interpreter patches the language anew at each call of a device function,
-    where once for each module is enough, and combines a custom scan element by element. It also
-    repeats integer arithmetic in 64 bits, for an assertion that it then drops."""
+    where once for each module is enough, combines a custom scan element by element, and sorts by a
+    network. It also repeats integer arithmetic in 64 bits, for an assertion that it then drops."""
     builder = interpreter.interpreter_builder
     patch, patched = interpreter._patch_lang, {}
 
@@ -48,6 +48,6 @@ def quick_calls():
         mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.ScanOps, "generic_scan", _scan),
-        mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
+        mock.patch.object(tl, "sort", _sort),
     ):
         yield

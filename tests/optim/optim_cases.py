@@ -15,7 +15,10 @@ FUSED_GPU = pytest.param("fused_gpu", marks=[pytest.mark.gpu] if torch.cuda.is_a
 def use_backend(monkeypatch, name):
     """Send every parameter to one backend, and return the device to test it on."""
     if name == "fused_gpu":
-        pytest.importorskip("triton")
+        interpreted = pytest.importorskip("triton.runtime.interpreter").InterpretedFunction
+        from quick_interpreter import quick_calls
+
+        monkeypatch.setattr(interpreted, "run", quick_calls()(interpreted.run))
     backend = importlib.import_module(f"iofm_ext.optim.{name}")
     monkeypatch.setattr(optimizers, "_backend_for", lambda param: backend)
     return "cuda" if name == "fused_gpu" and torch.cuda.is_available() else "cpu"
