@@ -98,8 +98,8 @@ def with_lists_and_values(rows):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (Regressor, {**ADAGRAD, "sparse": True}),
-        (Ranker, {"aware_l2": 0.01, "sparse": False}),
+        (Regressor, {**ADAGRAD, "sparse": True, "aware_rate": 3}),
+        (Ranker, {"aware_l2": 0.01, "sparse": False, "aware_rate": 5}),
         (Classifier, {**ADAGRAD, "model": "deepfm", "batch_norm": True, "cache": True}),
         (Classifier, {"backend": "reference", "label_smoothing": 0.1, "calibrate": True}),
     ],
